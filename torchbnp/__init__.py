@@ -1,0 +1,27 @@
+"""Bayesian nonparametrics for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchbnp.gp import GPRegression
+    from torchbnp.inference import NaturalELBO
+    from torchbnp.models import DPMixture
+
+__all__ = ["DPMixture", "GPRegression", "NaturalELBO"]
+
+# Pyro and GPyTorch are slow to import, so each loads with the first name that needs it.
+_HOMES = {"DPMixture": "models", "GPRegression": "gp", "NaturalELBO": "inference"}
+_SUBPACKAGES = ("distributions", "families", "gp", "processes")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,1 @@
+"""Hot loops. Each public function picks the implementation for its device and size."""

@@ -1,0 +1,24 @@
+"""The versioned header that every model keeps in its ``state_dict``."""
+
+from typing import Any
+
+FORMAT = 1
+
+
+def stamp(model: str, **fields: Any) -> dict[str, Any]:
+    """A model's extra state. ``fields`` must be loadable with ``weights_only=True``."""
+    return {"format": FORMAT, "model": model, **fields}
+
+
+def check_stamp(state: Any, model: str) -> dict[str, Any]:
+    """Return ``state`` if this version can load it into ``model``, and raise otherwise."""
+    if not isinstance(state, dict) or "format" not in state:
+        raise ValueError(f"this is not the state of a torchbnp {model}: it has no format header")
+    if state["format"] > FORMAT:
+        raise ValueError(
+            f"this state has format {state['format']}, but this torchbnp reads formats up to "
+            f"{FORMAT}; upgrade torchbnp"
+        )
+    if state["model"] != model:
+        raise ValueError(f"this is the state of a {state['model']}, not of a {model}")
+    return state
