@@ -1,0 +1,206 @@
+"""The state of a GP regression: its modules, data, cached posterior and saved form."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any, Self
+
+import gpytorch
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.means import Mean
+from torch import Tensor, nn
+
+from torchbnp.gp import saved
+from torchbnp.gp.adoption import adopt, require_one_output
+from torchbnp.gp.data import Data, centre_and_scale
+from torchbnp.gp.guards import Fingerprint, in_mode, keeping_dtype, seeded, undone_on_failure
+from torchbnp.gp.kernels.deep import DeepKernel
+from torchbnp.gp.mean import Level
+from torchbnp.gp.noise import KnownNoise, LearnedNoise
+from torchbnp.gp.posterior import Posterior
+from torchbnp.gp.process import Process
+from torchbnp.gp.training.recipes import NAMES, named_kernel
+from torchbnp.gp.training.starts import kernels_with_inputs
+from torchbnp.inputs import Columns, NotFittedError
+from torchbnp.state import check_stamp, stamp
+
+
+class GPState(gpytorch.models.ExactGP):
+    """An ``ExactGP`` in the user's units, whose factorisation follows its state.
+
+    With several outputs it holds no data itself: ``outputs`` has a whole model for each.
+    """
+
+    target_scale: Tensor
+    train_inputs: tuple[Tensor] | None
+    train_targets: Any
+
+    def __init__(
+        self,
+        kernel: Kernel | nn.Module | str | None = None,
+        mean: Mean | None = None,
+        likelihood: GaussianLikelihood | None = None,
+        *,
+        standardize: bool = True,
+    ) -> None:
+        if isinstance(kernel, str) and kernel not in NAMES:
+            raise ValueError(f"kernel must be a GPyTorch Kernel or one of {NAMES}, not {kernel!r}")
+        if isinstance(kernel, nn.Module) and not isinstance(kernel, gpytorch.Module):
+            kernel = DeepKernel(kernel)
+        name = "smooth" if kernel is None else kernel if isinstance(kernel, str) else None
+        given = {"kernel": None if name else kernel, "mean": mean, "likelihood": likelihood}
+        if likelihood is None:
+            likelihood = GaussianLikelihood()
+            likelihood.noise_covar = LearnedNoise()
+        super().__init__(None, None, adopt(likelihood, GaussianLikelihood, "likelihood"))
+        self.mean_module = Level() if mean is None else adopt(mean, Mean, "mean")
+        self.covar_module: Any = None if name else adopt(kernel, Kernel, "kernel")
+        self.outputs: Any = nn.ModuleList()
+        self.register_buffer("target_scale", torch.ones((), dtype=torch.float64))
+        self.standardize = standardize
+        self.columns: Columns | None = None
+        self.converged: bool | None = None
+        self._kernel_name = name
+        self._own = {role: type(m).__name__ for role, m in given.items() if m is not None}
+        self._observed: Tensor | None = None  # which of the user's rows had a target
+        self._cache: tuple[Fingerprint, Posterior] | None = None
+        self.to(next((p.device for p in self.parameters() if not p.is_cpu), "cpu"))
+
+    @property
+    def _each(self) -> list[Self]:
+        """The model of each output."""
+        return list(self.outputs) or [self]
+
+    @property
+    def _width(self) -> int | None:
+        inputs = self._each[0].train_inputs
+        return None if inputs is None else inputs[0].shape[1]
+
+    @property
+    def _process(self) -> Process:
+        if self.outputs:
+            raise ValueError(
+                f"this model has {len(self.outputs)} outputs; take one from its .outputs first"
+            )
+        if self.covar_module is None:
+            raise NotFittedError("the kernel is built from the data: call fit or condition first")
+        return Process(self.mean_module, self.covar_module, self.likelihood, self.target_scale)
+
+    @property
+    def _data(self) -> Data:
+        if self.train_inputs is None:
+            raise NotFittedError("this GPRegression has no data: call fit or condition first")
+        noise = self.likelihood.noise_covar
+        known = noise.noise if isinstance(noise, KnownNoise) else None
+        return Data(self.train_inputs[0], self.train_targets, known)
+
+    def _set_data(self, data: Data) -> None:
+        if data.noise is not None and "likelihood" in self._own:
+            raise ValueError("pass either a likelihood or noise_variance, not both")
+        self.train_inputs, self.train_targets = (data.x,), data.y
+        if data.noise is not None:
+            self.likelihood.noise_covar = KnownNoise(data.noise).train(self.training)
+        else:
+            self._learn_noise()
+
+    def _learn_noise(self) -> None:
+        if isinstance(self.likelihood.noise_covar, KnownNoise):
+            self.likelihood.noise_covar = LearnedNoise().to(self.target_scale.device)
+            self.likelihood.noise_covar.calibrate(self.target_scale**2)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Take the units from the data, and start the built-in modules afresh."""
+        x, y, _ = data = self._data
+        centre, scale = centre_and_scale(y)
+        if not 1e-100 < scale < 1e100:
+            raise ValueError(f"y is of size {float(scale):.3g}, too extreme to square; rescale it")
+        if isinstance(self.mean_module, Level):
+            self.mean_module.calibrate(centre, scale)
+        if isinstance(self.likelihood.noise_covar, LearnedNoise):
+            self.likelihood.noise_covar.calibrate(scale**2)
+        is_scaled = self.standardize or self._kernel_name is not None
+        self.target_scale = scale.clone() if is_scaled else torch.ones_like(scale)
+        if self._kernel_name is not None:
+            self.covar_module = named_kernel(self._kernel_name, x)
+        require_one_output(self.covar_module, x)
+        with in_mode([self.covar_module], training=False):
+            for kernel, inputs in kernels_with_inputs(self.covar_module, data.x):
+                if isinstance(kernel, DeepKernel):
+                    kernel.calibrate(inputs)
+
+    def _split(self, count: int) -> None:
+        """Hold fresh models for ``count`` outputs, or none if there is one."""
+        self.outputs, self._cache = nn.ModuleList(), None
+        self.train_inputs = self.train_targets = self._observed = None
+        if self._kernel_name is not None:
+            self.covar_module = None
+        if count > 1:
+            self._learn_noise()
+        self.outputs = nn.ModuleList([deepcopy(self) for _ in range(count if count > 1 else 0)])
+
+    @contextmanager
+    def _conditioned(self) -> Iterator[Posterior]:
+        """The posterior, in eval mode. It is rebuilt if anything that it depends on changed."""
+        process, data = self._process, self._data
+        state = process.modules, (data.x, data.y, process.scale)
+        with in_mode(process.modules, training=False):
+            if self._cache is None or not self._cache[0].matches(*state):
+                self._cache = None  # free the old factor first
+                with torch.inference_mode(False):
+                    self._remember(Posterior.of(process, data))
+            assert self._cache is not None
+            yield self._cache[1]
+
+    def _remember(self, posterior: Posterior) -> None:
+        process, data = posterior.process, posterior.data
+        self._cache = Fingerprint(process.modules, (data.x, data.y, process.scale)), posterior
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow ``.to(device)``, but stay in float64: ``.float()`` would destroy the data."""
+        self._cache = None
+        return super()._apply(keeping_dtype(fn))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cache": None}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        data = None if self.train_inputs is None else self._data._asdict()
+        return stamp(
+            "GPRegression",
+            kernel=self._kernel_name,
+            kernel_layout=saved.kernel_layout(self._kernel_name, self.covar_module),
+            own_modules=dict(self._own),
+            standardize=self.standardize,
+            outputs=len(self._each),
+            columns=self.columns,
+            data=data,
+            observed=self._observed,
+            converged=self.converged,
+        )
+
+    def set_extra_state(self, state: Any) -> None:
+        """Rebuild the structure. Torch then loads the hyperparameters into it."""
+        state, device = check_stamp(state, "GPRegression"), self.target_scale.device
+        saved.require_same_own_modules(state["own_modules"], self._own)
+        self._kernel_name, self.standardize = state["kernel"], state["standardize"]
+        self.columns, self.converged = state["columns"], state["converged"]
+        self._split(state["outputs"])
+        if state["kernel_layout"] is not None:
+            with seeded(0, device):
+                self.covar_module = saved.kernel_from_layout(state["kernel_layout"]).to(device)
+        if state["data"] is not None:
+            held = {k: v if v is None else v.to(device, copy=True) for k, v in state["data"].items()}
+            self._set_data(Data(**held))
+            self._observed = state["observed"].cpu()
+        else:
+            self._learn_noise()
+        self.train(self.training)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if "_extra_state" not in state_dict:
+            check_stamp(None, "GPRegression")
+        with undone_on_failure(self):
+            return super().load_state_dict(state_dict, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""How ``GPRegression.fit`` finds a kernel's structure and hyperparameters."""

@@ -1,0 +1,36 @@
+"""Cholesky factorisation and inversion that overwrite their argument."""
+
+import torch
+from torch import Tensor
+
+
+def cholesky_(matrix: Tensor) -> bool:
+    """Overwrite a contiguous ``N x N`` matrix with its lower factor, reading the lower triangle.
+
+    Returns whether the matrix was positive definite. If not, its contents are lost.
+    """
+    # LAPACK works in place on column-major storage, where our lower triangle is the upper one.
+    info = matrix.new_empty((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
+    return bool((info == 0) & matrix.diagonal().sum().isfinite())
+
+
+def cholesky_inverse_(factor: Tensor) -> Tensor:
+    """Overwrite a lower factor ``L`` with the whole of ``S = (L Lᵀ)⁻¹``.
+
+    Works from the last block to the first by Takahashi's recurrence: with ``B = L₂₁ L₁₁⁻¹``,
+    ``S₂₁ = −S₂₂ B`` and ``S₁₁ = L₁₁⁻ᵀ L₁₁⁻¹ − Bᵀ S₂₁``. That takes LAPACK's ``2N³/3`` flops, but
+    nearly all of them in large matrix products, and no second ``N x N`` array.
+    """
+    size = len(factor)
+    step = 1024 if factor.is_cuda else 48 if size < 1500 else 192
+    for start in reversed(range(0, size, step)):
+        head, tail = slice(start, start + step), slice(start + step, size)
+        pivot, below = factor[head, head], factor[tail, head]
+        scaled = torch.linalg.solve_triangular(pivot, below, upper=False, left=False)
+        below.addmm_(factor[tail, tail], scaled, beta=0, alpha=-1)
+        factor[head, tail] = below.mT
+        corner = torch.cholesky_inverse(pivot).addmm_(scaled.mT, below, alpha=-1)
+        # Any asymmetry that rounding leaves here would grow exponentially from block to block.
+        factor[head, head] = (corner + corner.mT) / 2
+    return factor
