@@ -1,11 +1,13 @@
-"""Reading and expanding the parameters of a distribution."""
+"""Reading, checking and expanding the parameters of a distribution."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, ExpTransform, biject_to, constraints, transform_to
 
 D = TypeVar("D", bound=Distribution)
 
@@ -18,21 +20,82 @@ class _FinitePositive(constraints.Constraint):
 
 
 finite_positive = _FinitePositive()
-for _registry in (torch.distributions.biject_to, torch.distributions.transform_to):
-    _registry.register(finite_positive, lambda _: torch.distributions.ExpTransform())
+biject_to.register(finite_positive, lambda _: ExpTransform())
+transform_to.register(finite_positive, lambda _: ExpTransform())
+
+pitman_yor_constraints = {
+    "concentration": constraints.dependent(is_discrete=False, event_dim=0),
+    "discount": constraints.half_open_interval(0.0, 1.0),
+}
 
 
-def as_parameters(*values: Any, default: torch.dtype | None = None) -> list[Tensor]:
-    """Numbers, lists, arrays or tensors as floats of one dtype on one device.
+def placement(values: Iterable[Any], default: torch.dtype | None = None) -> dict[str, Any]:
+    """The ``dtype`` and ``device`` that the tensors among ``values`` imply.
 
-    The floating tensors among them decide the dtype; failing those, ``default``, then torch's.
+    Without a floating tensor the dtype is ``default``, or else torch's default.
     """
     tensors = [value for value in values if isinstance(value, Tensor)]
     dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     dtype = functools.reduce(torch.promote_types, dtypes) if dtypes else default
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    dtype = dtype or torch.get_default_dtype()
-    return [torch.as_tensor(value, dtype=dtype, device=device) for value in values]
+    device = device or (tensors[0].device if tensors else None)
+    return {"dtype": dtype or torch.get_default_dtype(), "device": device}
+
+
+def as_parameters(*values: Any) -> list[Tensor]:
+    """Numbers, lists, arrays or tensors as floats of one dtype on one device."""
+    place = placement(values)
+    return [torch.as_tensor(value, **place) for value in values]
+
+
+def pitman_yor_parameters(
+    concentration: Any, discount: Any, validate_args: bool | None
+) -> tuple[Tensor, Tensor]:
+    """``α`` and ``d``, broadcast together, with ``0 ≤ d < 1`` and ``−d < α < ∞``."""
+    alpha, d = torch.broadcast_tensors(*as_parameters(concentration, discount))
+    numbers = isinstance(concentration, int | float) and isinstance(discount, int | float)
+    surely_valid = numbers and 0 <= discount < 0.99 and 1e-30 < concentration < 1e30
+    if validating(validate_args) and not surely_valid:
+        require((d >= 0) & (d < 1), d, "discount must be at least 0 and less than 1")
+        valid = finite_positive.check(alpha + d)
+        require(valid, alpha, "concentration must be finite and greater than -discount")
+    return alpha, d
+
+
+def as_counts(counts: Any, like: Tensor, size: int, validate: bool) -> Tensor:
+    """Counts ``... x size`` as float64 on the device of ``like``. They need not be whole."""
+    counts = torch.as_tensor(counts, dtype=torch.float64, device=like.device)
+    if counts.shape[-1:] != (size,):
+        raise ValueError(f"counts must have shape (..., {size}), but has {tuple(counts.shape)}")
+    if validate:
+        require((counts >= 0) & counts.isfinite(), counts, "counts must be finite and at least 0")
+    return counts
+
+
+def as_indices(indices: Any, size: int, name: str = "indices") -> list[int]:
+    """Distinct positions below ``size``, from an index, a slice, a mask or a sequence."""
+    if isinstance(indices, Tensor):
+        indices = indices.tolist()
+    elif isinstance(indices, tuple | range | set):
+        indices = list(indices)
+    try:
+        positions = np.arange(size)[indices].ravel().tolist()
+    except IndexError as error:
+        raise ValueError(f"{name} must pick among {size} coordinates: {error}") from error
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"{name} must name at least one coordinate, and none twice: {indices}")
+    return positions
+
+
+def validating(validate_args: bool | None) -> bool:
+    """Whether a distribution built with this argument checks its input."""
+    return Distribution._validate_args if validate_args is None else validate_args
+
+
+def require(valid: Tensor, values: Tensor, rule: str) -> None:
+    """Raise ``ValueError`` with the rule and the first of ``values`` that breaks it."""
+    if not torch._is_all_true(valid):
+        raise ValueError(f"{rule}, but found {values.expand(valid.shape)[~valid][0].item():.8g}")
 
 
 def expanded(distribution: D, batch_shape: Any, **event_dims: int) -> D:

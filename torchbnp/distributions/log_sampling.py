@@ -1,0 +1,67 @@
+"""Reparameterised Gamma, Beta and Dirichlet draws in log space. Callers pass float64."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchbnp.distributions.eager import worth_a_branch
+
+
+def rsample_log_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
+    """Logs of ``Gamma(a, 1)`` draws, as ``log Gamma(a + 1) + log(U)/a``, which cannot underflow."""
+    if worth_a_branch(concentration, shape.numel()) and concentration.min() >= 0.5:
+        return _gamma(concentration, shape).log()
+    boosted = _gamma(concentration + 1, shape)
+    return torch.addcdiv(boosted.log(), log_uniform(shape, concentration.device), concentration)
+
+
+def rsample_logit_beta(a: Tensor, b: Tensor, shape: torch.Size) -> Tensor:
+    """Logits of ``Beta(a, b)`` draws: the log of a ratio of Gamma draws."""
+    return rsample_log_gamma(a, shape) - rsample_log_gamma(b, shape)
+
+
+def rsample_gem_fractions(concentration: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """``log v`` and ``log(1 − v)`` for ``v ~ Beta(1, α)``, by inversion: ``1 − v = U^(1/α)``."""
+    left = log_uniform(shape, concentration.device) / concentration
+    return (-left.expm1()).log(), left
+
+
+def rsample_log_dirichlet(concentration: Tensor, shape: torch.Size) -> Tensor:
+    """Logs of ``Dirichlet(α)`` draws: normalised Gamma draws."""
+    logs = rsample_log_gamma(concentration, shape)
+    # Subtracting the largest first gives it a gradient of exactly zero when the others vanish.
+    return (logs - logs.max(-1, keepdim=True).values).log_softmax(-1)
+
+
+def log_uniform(shape: torch.Size, device: torch.device) -> Tensor:
+    """Logs of uniform draws, in float64: finite and strictly negative."""
+    return torch.rand(shape, dtype=torch.float64, device=device).clamp(min=2.0**-54).log_()
+
+
+def least_concentration(dtype: torch.dtype) -> float:
+    """The smallest concentration whose log-draws, and their gradients, ``dtype`` can hold."""
+    return 1e-100 if dtype == torch.float64 else 1e-30
+
+
+def _gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
+    use_numpy = worth_a_branch(concentration, shape.numel())
+    return (_NumPyGamma.apply if use_numpy else torch._standard_gamma)(concentration.expand(shape))
+
+
+class _NumPyGamma(torch.autograd.Function):
+    """NumPy's Gamma sampler, which is the faster on a CPU, with torch's seed and gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, concentration: Tensor) -> Tensor:
+        generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        draws = torch.from_numpy(generator.standard_gamma(concentration.detach().numpy()))
+        ctx.save_for_backward(concentration, draws)
+        return draws
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * torch._standard_gamma_grad(*ctx.saved_tensors)
