@@ -8,12 +8,14 @@ from scipy import stats
 from torch.testing import assert_close
 
 from torchbnp.distributions import (
+    GEM,
     ChineseRestaurant,
     Ewens,
     NewTypes,
     NumberOfTypes,
     canonical_labels,
     frequency_spectrum,
+    seating,
 )
 
 
@@ -61,6 +63,15 @@ def test_large_restaurants(d, device):
         assert abs(draws.double().mean() - expected) < 5 * draws.double().std() / 200**0.5
 
 
+@pytest.mark.parametrize("d", [0.0, 0.5])
+def test_the_size_of_the_queues_blocks_changes_nothing(d, monkeypatch):
+    arguments = torch.tensor([300, 0, 1, 45]), precise([2, 1, 1, 9]), precise([d] * 4)
+    whole = seating.seat(*arguments)
+    monkeypatch.setattr(seating, "blocks", lambda n, _: [slice(i, i + 2) for i in range(0, n, 2)])
+    torch.manual_seed(0)
+    assert_close(seating.seat(*arguments), whole)
+
+
 def test_limits_of_the_concentration():
     labels = ChineseRestaurant(torch.tensor([1e-12, 1e12]), 100).sample()
     assert labels.tolist() == [[0] * 100, list(range(100))]
@@ -90,6 +101,8 @@ def test_work_that_cannot_fit_is_refused():
         ChineseRestaurant(1.0, 10**13).sample,
         ChineseRestaurant(1.0, 30).enumerate_support,
         NumberOfTypes(1.0, 10**13).entropy,
+        lambda: GEM(1.0, 10**13),
+        lambda: GEM(1.0, 1000, 0.5).sample((10**10,)),
     ]:
         with pytest.raises(MemoryError, match="needs"):
             work()

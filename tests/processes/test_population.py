@@ -79,6 +79,13 @@ def test_new_types_against_the_urn_itself():
     assert 0.7 < np.std(errors) < 1.35
 
 
+def test_a_batch_of_parameters_gives_a_batch_of_forecasts():
+    population = Population(WORDS)
+    forecasts = population.new_types(20, torch.tensor([1.0, 4.0]), torch.tensor([0.0, 0.5]))
+    assert forecasts.mean[0].item() == pytest.approx(sum(1 / (1 + n) for n in range(11, 31)))
+    assert forecasts.mean[1].item() == pytest.approx(population.new_types(20, 4, 0.5).mean.item())
+
+
 def test_samples_at_the_limits():
     distinct, same = Population(range(10)), Population("a" for _ in range(10))
     assert (distinct.estimate(), same.estimate()) == ((math.inf, 0), (0, 0))

@@ -208,6 +208,21 @@ def test_the_franchise_keeps_its_books():
         (dist.Pareto(1.0, 2.0), stats.pareto(2)),
         (dist.Beta(0.5, 3.0), stats.beta(0.5, 3)),
         (dist.StudentT(3.0, 0.5, 2.0), stats.t(3, 0.5, 2)),
+        (dist.HalfNormal(1.0), stats.halfnorm()),
+        (dist.Weibull(1.0, 2.0), stats.weibull_min(2)),
+        (dist.Gumbel(0.0, 1.0), stats.gumbel_r()),
+        (dist.InverseGamma(2.0, 1.0), stats.invgamma(2)),
+        (
+            dist.TransformedDistribution(dist.Beta(2.0, 3.0), dist.AffineTransform(3.0, -2.5)),
+            stats.beta(3, 2, 0.5, 2.5),
+        ),
+        (
+            dist.MixtureSameFamily(
+                dist.Categorical(torch.ones(2)),
+                dist.Uniform(torch.arange(2.0), torch.arange(1.0, 3)),
+            ),
+            stats.uniform(0, 2),
+        ),
         (dist.Poisson(2.0), stats.poisson(2)),
         (dist.Binomial(4, 0.25), stats.binom(4, 0.25)),
         (dist.Bernoulli(0.25), stats.bernoulli(0.25)),
@@ -243,11 +258,32 @@ def test_posterior_and_predictive():
     streamed = prior
     for value in data:
         streamed = streamed.posterior([value])
-    assert streamed.base.prior is UNIT
+    assert streamed.base.base is UNIT
     assert_close(streamed.partition([0.1, 0.6]).concentration, expected.concentration)
 
     discrete = DirichletProcess(2.0, dist.Categorical(torch.ones(4))).predictive([3, 3, 0])
     assert_close(discrete.log_prob(torch.arange(4)).exp(), torch.tensor([1.5, 0.5, 0.5, 2.5]) / 5)
+
+
+def test_posterior_draws_have_the_posteriors_law_and_gradients():
+    """``E ∫x dG = (α μ + Σx)/(α + n)``."""
+    alpha, loc = (torch.full((DRAWS,), x, requires_grad=True) for x in (2.0, 0.0))
+    measures = DirichletProcess(alpha, dist.Normal(loc, 1.0)).posterior([-1.0, 2.0, 2.0]).rsample()
+    assert stats.kstest(measures.cdf(0.0).detach(), stats.beta(2, 3).cdf).pvalue > 1e-5
+    by_alpha, by_loc = torch.autograd.grad(measures.mean.sum(), (alpha, loc))
+    assert_mean(by_alpha, -3 / 25)
+    assert_mean(by_loc, 2 / 5)
+
+
+def test_observations_on_an_edge():
+    """At the end of the support, and at points that float32 rounds up and down."""
+    points = [0.0, 0.1, 0.7]
+    for data, edges in [(torch.tensor(points), points), (points, torch.tensor(points))]:
+        posterior = DirichletProcess(1.0, dist.Uniform(0.0, 1.0)).posterior(data)
+        assert posterior.partition(edges).concentration.tolist() == pytest.approx(
+            [1, 1.1, 1.6, 0.3]
+        )
+        assert posterior.base.log_prob(edges).exp().tolist() == pytest.approx([1 / 4] * 3)
 
 
 def test_credible_bands_cover(device):
@@ -306,6 +342,7 @@ PLANE = DirichletProcess(1.0, dist.MultivariateNormal(torch.zeros(2), torch.eye(
         (lambda: DirichletProcess([1, 2], UNIT.expand((3,))), ValueError, "broadcast"),
         (lambda: DirichletProcess(1e12, UNIT).sample(), MemoryError, "partition law"),
         (lambda: DP.restaurant(10**13), MemoryError, "customers"),
+        (lambda: DP.sample((2,)).cdf([0.1, 0.2, 0.3]), ValueError, "do not broadcast"),
         (lambda: DP.sample(tolerance=0), ValueError, "tolerance"),
         (lambda: DP.sample().integrate(torch.sum), ValueError, "leading dimensions"),
         (lambda: DP.partition([0.5, 0.2]), ValueError, "increase"),

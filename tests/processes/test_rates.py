@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -117,6 +118,16 @@ def test_infinite_and_zero_rates_are_exact(concentrations):
         assert weights_rate(whole, concentrations) == math.inf
     assert weights_rate([0, 0], concentrations) == 0
     assert weights_rate([1 - 1e-12], concentrations).isfinite()
+
+
+@pytest.mark.parametrize("depth", [2, 3, 6])
+@pytest.mark.parametrize("spread", [3, 30, 300])
+def test_convergence_at_wild_masses_and_concentrations(depth, spread):
+    mu, base = (spread * torch.randn(2, 1000, 3).double()).softmax(-1).clamp(min=1e-300)
+    concentrations = 10 ** (12 * torch.rand(1000, depth).double() - 6)
+    for rate in [partial(measure_rate, mu, base), partial(weights_rate, 0.99 * mu[:, :1])]:
+        nested = rate(concentrations)
+        assert ((nested >= 0) & (nested <= rate(1.0) + 1e-15)).all()
 
 
 def test_small_rates_keep_their_digits():

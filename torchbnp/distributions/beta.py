@@ -29,6 +29,10 @@ class Beta(pyro.distributions.Beta):
         a, b = as_parameters(concentration1, concentration0)
         super().__init__(a, b, validate_args)
 
+    def __repr__(self) -> str:
+        a, b = self.concentration1, self.concentration0
+        return f"Beta({a.item():g}, {b.item():g})" if a.ndim == 0 else f"Beta({a.shape})"
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Beta":
         return super().expand(batch_shape, self._get_checked_instance(Beta, _instance))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbnp.distributions.beta_sticks import BetaSticks
-from torchbnp.distributions.log_sampling import rsample_gem_fractions
+from torchbnp.distributions.log_sampling import require_draws, rsample_gem_fractions
 from torchbnp.distributions.parameters import (
     expanded,
     pitman_yor_constraints,
@@ -46,10 +46,15 @@ class GEM(BetaSticks):
         alpha, d = pitman_yor_parameters(concentration, discount, validate_args)
         self.concentration, self.discount = alpha, d
         self._undiscounted = isinstance(discount, numbers.Real) and discount == 0
-        k = torch.arange(1, as_count(truncation, "truncation"), dtype=d.dtype, device=d.device)
+        truncation = as_count(truncation, "truncation")
+        require_draws(truncation * d.numel(), d.device)
+        k = torch.arange(1, truncation, dtype=d.dtype, device=d.device)
         alpha, d = alpha.unsqueeze(-1), d.unsqueeze(-1)
         super().__init__(1 - d, torch.addcmul(alpha, k, d), validate_args=False)
         self._validate_args = validating(validate_args)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, truncation: {self.truncation})"
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
         return expanded(super().expand(batch_shape), batch_shape, concentration=0, discount=0)

@@ -48,7 +48,10 @@ class GroupSticks(BetaSticks):
         beta, top = as_parameters(concentration, given)
         if top.ndim == 0:
             raise ValueError("the top weights need a last dimension, with one entry per weight")
-        logs = top.double() if top_weights is None else exact_log(top)
+        if top_weights is None:
+            logs = top.double()
+        else:  # a converted copy of a draw would have lost its exact logs
+            logs = exact_log(given if isinstance(given, Tensor) else top).to(top.device)
         tails = log_tails(logs)
         if validating(validate_args):
             rule = "top weights must be positive (pass log_top_weights if they underflow)"

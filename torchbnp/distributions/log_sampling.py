@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchbnp.distributions.eager import worth_a_branch
+from torchbnp.distributions.eager import is_eager, worth_a_branch
+from torchbnp.memory import require_memory
 
 
 def rsample_log_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
     """Logs of ``Gamma(a, 1)`` draws, as ``log Gamma(a + 1) + log(U)/a``, which cannot underflow."""
+    require_draws(shape.numel(), concentration.device)
     if worth_a_branch(concentration, shape.numel()) and concentration.min() >= 0.5:
         return _gamma(concentration, shape).log()
     boosted = _gamma(concentration + 1, shape)
@@ -25,15 +27,14 @@ def rsample_logit_beta(a: Tensor, b: Tensor, shape: torch.Size) -> Tensor:
 
 def rsample_gem_fractions(concentration: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
     """``log v`` and ``log(1 − v)`` for ``v ~ Beta(1, α)``, by inversion: ``1 − v = U^(1/α)``."""
+    require_draws(shape.numel(), concentration.device)
     left = log_uniform(shape, concentration.device) / concentration
     return (-left.expm1()).log(), left
 
 
 def rsample_log_dirichlet(concentration: Tensor, shape: torch.Size) -> Tensor:
     """Logs of ``Dirichlet(α)`` draws: normalised Gamma draws."""
-    logs = rsample_log_gamma(concentration, shape)
-    # Subtracting the largest first gives it a gradient of exactly zero when the others vanish.
-    return (logs - logs.max(-1, keepdim=True).values).log_softmax(-1)
+    return rsample_log_gamma(concentration, shape).log_softmax(-1)
 
 
 def log_uniform(shape: torch.Size, device: torch.device) -> Tensor:
@@ -44,6 +45,12 @@ def log_uniform(shape: torch.Size, device: torch.device) -> Tensor:
 def least_concentration(dtype: torch.dtype) -> float:
     """The smallest concentration whose log-draws, and their gradients, ``dtype`` can hold."""
     return 1e-100 if dtype == torch.float64 else 1e-30
+
+
+def require_draws(count: int, device: torch.device) -> None:
+    """Refuse to draw more weights than memory holds, with the float64 steps that lead to them."""
+    if is_eager():
+        require_memory(48 * count, device, f"Drawing {count:,} weights", "Ask for fewer.")
 
 
 def _gamma(concentration: Tensor, shape: torch.Size) -> Tensor:

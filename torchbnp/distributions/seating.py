@@ -3,6 +3,8 @@
 After ``i`` customers at ``K`` tables, the next opens a table with weight ``α + d·K``, or joins one
 of size ``n`` with weight ``n − d = (1 − d) + (n − 1)``. So a joiner either picks a table uniformly,
 or follows a uniformly chosen earlier joiner. One uniform draw per customer settles all of this.
+
+Restaurants lie end to end in one queue, which is seated in blocks that fit the cache.
 """
 
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from torchbnp.memory import require_memory
 
-_BYTES_PER_CUSTOMER = 130
+_BYTES_PER_CUSTOMER = 64
 
 
 class Seats(NamedTuple):
@@ -25,49 +27,64 @@ class Seats(NamedTuple):
 @torch.no_grad()
 def seat(sizes: Tensor, concentration: Tensor, discount: Tensor) -> Seats:
     """Seat ``sizes[r]`` customers in each restaurant ``r``. All three arguments are vectors."""
-    total = int(sizes.sum())
+    total, ends = int(sizes.sum()), sizes.cumsum(0)
     require_seats(total, sizes.device)
-    restaurant = torch.repeat_interleave(sizes, output_size=total)
-    first = (sizes.cumsum(0) - sizes)[restaurant]  # the restaurant's first customer
-    customer = torch.arange(total, device=sizes.device)
-    alpha, d = concentration.double()[restaurant], discount.double()[restaurant]
+    restaurants = torch.repeat_interleave(sizes, output_size=total)
+    columns = ends - sizes, concentration.double(), discount.double()
+    tables = sizes.new_empty(total)
+    opened = sizes.new_zeros(total + 1)  # tables before each customer, in all restaurants
+    joined = sizes.new_empty(total + 1)  # each joiner's table, and a spare entry for the others
 
-    # Uniform on (−α, i). Below d·K it opens a table; the next (1 − d)·K pick one; the rest follow.
-    draw = torch.rand_like(alpha) * (alpha + (customer - first)) - alpha
-    draw.masked_fill_(customer == first, -1)
-    opens = opens_table(draw, d, first)
-    opened = opens.cumsum(0) - opens.long()  # tables before each customer, in all restaurants
-    first_table = opened[first]
-    tables_here = opened - first_table
+    for block in blocks(total, sizes.device):
+        first, alpha, d = (column.index_select(0, restaurants[block]) for column in columns)
+        customer = torch.arange(block.start, block.stop, device=sizes.device)
+        seated = (customer - first).double()
+        # Uniform on (−α, i). Below d·K it opens a table, then up to K picks one, then follows.
+        draw = torch.rand_like(alpha).mul_(alpha + seated).sub_(alpha).minimum(seated - 1e-6)
+        opens = count_tables(draw, d, first, opened, block)
+        first_table = opened.index_select(0, first)
+        here = opened[block] - first_table
+        picked = torch.addcmul(draw, d, here, value=-1).div_(1 - d).long().minimum(here - 1)
+        followed = (draw - here).long().add_(first).sub_(first_table)
 
-    # Slots hold the tables first and then the joiners; each points at a table or an earlier joiner.
-    table_total = int(opens.sum())
-    slot = torch.where(opens, opened, table_total + customer - opened)
-    picked = first_table + ((draw - d * tables_here) / (1 - d)).long().minimum(tables_here - 1)
-    followed = table_total + first - first_table + (draw - tables_here).long()
-    target = torch.where(opens, opened, torch.where(draw < tables_here, picked, followed))
-    pointer = torch.empty_like(slot).scatter_(0, slot, target)
-    while total and pointer.max() >= table_total:
-        pointer = pointer.index_select(0, pointer)  # halves every chain
-    return Seats(pointer[slot], torch.bincount(restaurant[opens], minlength=len(sizes)))
+        # A reference r ≥ 0 is a table. Otherwise it is the table of joiner ~r.
+        reference = torch.where(draw < here, picked.add_(first_table), followed.bitwise_not_())
+        rank = (customer - opened[block]).masked_fill_(opens, total)
+        tables[block] = _resolve(opened[block].where(opens, reference), rank, joined)
+    return Seats(tables, opened[ends] - opened[ends - sizes])
 
 
-def opens_table(draw: Tensor, discount: Tensor, first: Tensor) -> Tensor:
-    """Whether ``draw < d·K``, where ``K`` counts such customers from ``first`` up to this one.
+def count_tables(draw: Tensor, d: Tensor, first: Tensor, opened: Tensor, block: slice) -> Tensor:
+    """Whether ``draw < d·K`` for each customer of a block; ``opened`` gets the running count.
 
-    Each pass over the customers corrects the count that the last pass implied. The answer only
-    grows, and its error shrinks like ``(d log n)^passes / passes!``.
+    ``K`` is the number of such customers since ``first``. Each pass corrects the count that the
+    last one implied. It only grows, and its error shrinks like ``(d log n)^passes / passes!``.
     """
-    opens = draw < 0
-    if not discount.any():
-        return opens
-    # Whoever opens a table under a count that is too low does so under the true count too.
-    needed = (draw / discount).clamp_(-1, len(draw)).floor_().long()
-    count = -1
-    while count < (count := int(opens.sum())):
-        opened = opens.cumsum(0).sub_(opens.view(torch.uint8))
-        opens = opened.sub_(opened.index_select(0, first)) > needed
-    return opens
+    opens, after = draw < 0, opened[block.start + 1 : block.stop + 1]
+    needed = (draw / d).clamp_(-1, len(opened)).floor_().nan_to_num_(len(opened)).long()
+    while True:
+        torch.cumsum(opens, 0, out=after).add_(opened[block.start].clone())
+        implied = opened[block] - opened.index_select(0, first) > needed
+        if implied.count_nonzero() == after[-1] - opened[block.start]:
+            return opens
+        opens = implied
+
+
+def _resolve(reference: Tensor, rank: Tensor, joined: Tensor) -> Tensor:
+    """Replace references to joiners by their tables. Every pass halves each chain of them."""
+    while True:
+        joined.scatter_(0, rank, reference)
+        if reference.min() >= 0:
+            return reference
+        reference = joined.index_select(0, (~reference).clamp_(min=0)).where(
+            reference < 0, reference
+        )
+
+
+def blocks(total: int, device: torch.device) -> list[slice]:
+    """Consecutive parts of a queue of customers."""
+    size = 2**14 if device.type == "cpu" else 2**22
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 def require_seats(customers: int, device: torch.device) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from torchbnp.distributions.seating import opens_table, require_seats
+from torchbnp.distributions.parameters import require
+from torchbnp.distributions.seating import blocks, count_tables, require_seats
 from torchbnp.distributions.special import harmonic, later_sums, log_rising
 from torchbnp.distributions.urn import UrnDistribution, log_products, look_up
 from torchbnp.inputs import as_count
@@ -64,8 +65,11 @@ class NewTypes(UrnDistribution):
         uniform = torch.rand(shape, dtype=d.dtype, device=d.device)
         draw = uniform * (alpha + self._positions()) - (alpha + d * self.seen_types)
         first = torch.arange(draw.numel(), device=d.device).view(shape)[..., :1].expand(shape)
-        opens = opens_table(draw.flatten(), d.expand(shape).flatten(), first.flatten())
-        return opens.view(shape).sum(-1) + self._least
+        draw, d, first = draw.flatten(), d.expand(shape).flatten(), first.flatten()
+        opened = first.new_zeros(len(draw) + 1)
+        for block in blocks(len(draw), d.device):
+            count_tables(draw[block], d[block], first[block], opened, block)
+        return opened.diff().view(shape).sum(-1) + self._least
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
@@ -75,16 +79,18 @@ class NewTypes(UrnDistribution):
         log_probs = look_up(self._log_probs(int(index.max())), index)
         return self._cast(log_probs.where(new == index, -torch.inf))
 
-    def cdf(self, value: Tensor) -> Tensor:
-        new = (value - self._least).floor()
+    def cdf(self, value: Any) -> Tensor:
+        new = torch.as_tensor(value, device=self.discount.device).floor() - self._least
         index = new.clamp(0, self._most_likely())
         sums = self._log_probs(int(index.max())).exp().cumsum(-1).clamp(max=1)
         return self._cast(look_up(sums, index) * (new >= 0))
 
-    def icdf(self, value: Tensor) -> Tensor:
+    def icdf(self, value: Any) -> Tensor:
         """The least count whose :meth:`cdf` reaches ``value``."""
         sums = self._log_probs(self._most_likely()).exp().cumsum(-1)
-        return (sums[..., :-1] < value[..., None]).sum(-1) + self._least
+        level = torch.as_tensor(value, dtype=sums.dtype, device=sums.device)
+        require((level >= 0) & (level <= 1), level, "a probability must lie between 0 and 1")
+        return (sums[..., :-1] < level[..., None]).sum(-1) + self._least
 
     @property
     def mean(self) -> Tensor:

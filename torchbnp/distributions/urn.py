@@ -35,6 +35,9 @@ class UrnDistribution(TorchDistribution):
         self.concentration, self.discount, self.num_draws = alpha, d, num_draws
         super().__init__(alpha.shape, torch.Size(event_shape), validate_args)
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, num_draws: {self.num_draws})"
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
         return expanded(self, batch_shape, concentration=0, discount=0)
 

@@ -9,10 +9,23 @@ from torch.nn.functional import pad
 from torchbnp.distributions.urn import look_up
 
 
-def as_query(value: Any, atoms: Tensor) -> Tensor:
-    """``value`` as a tensor beside the atoms. Plain numbers are rounded as the atoms were."""
-    dtype = None if isinstance(value, Tensor) or not atoms.is_floating_point() else atoms.dtype
-    return torch.as_tensor(value, dtype=dtype, device=atoms.device)
+def as_query(value: Any, batch_shape: torch.Size, event_dim: int, device: torch.device) -> Tensor:
+    """``value`` as a tensor that broadcasts with the batch. Plain numbers become float64."""
+    dtype = None if isinstance(value, Tensor) else torch.float64
+    value = torch.as_tensor(value, dtype=dtype, device=device)
+    try:
+        torch.broadcast_shapes(value.shape[: value.ndim - event_dim], batch_shape)
+    except RuntimeError as error:
+        raise ValueError(
+            f"values of shape {tuple(value.shape)} do not broadcast with the batch shape "
+            f"{tuple(batch_shape)}; give them a dimension of size one for each of the batch's"
+        ) from error
+    return value
+
+
+def as_draws(data: Tensor, draws: Tensor) -> Tensor:
+    """Data, which is read as floats, in the dtype of a base's draws if those are integers."""
+    return data if draws.is_floating_point() else data.to(draws.dtype)
 
 
 def pick(atoms: Tensor, index: Tensor, event_dim: int) -> Tensor:
@@ -35,18 +48,18 @@ def count_up_to(ordered: Tensor, value: Tensor) -> Tensor:
 
 def mass_up_to(atoms: Tensor, weights: Tensor, value: Tensor) -> Tensor:
     """The sum of the ``batch x K`` weights whose scalar atoms are at most ``value``."""
-    ordered, order = atoms.detach().movedim(0, -1).double().sort()
+    atoms, value = _comparable(atoms, value)
+    ordered, order = atoms.movedim(0, -1).sort()
     weights, order = torch.broadcast_tensors(weights, order)
     sums = pad(weights.gather(-1, order).cumsum(-1), (1, 0))
-    return look_up(sums, count_up_to(ordered, value.detach().double()))
+    return look_up(sums, count_up_to(ordered, value))
 
 
 def mass_at(atoms: Tensor, weights: Tensor, value: Tensor, event_dim: int) -> Tensor:
     """The sum of the ``batch x K`` weights whose atoms equal ``value``."""
-    if event_dim == 0:
-        labels, queries = atoms.detach().double(), value.detach().double()
-    else:  # number the distinct events, so that they too can be sorted
-        rows = [x.detach().double().flatten(-event_dim) for x in (atoms, value)]
+    labels, queries = _comparable(atoms, value)
+    if event_dim:  # number the distinct events, so that they too can be sorted
+        rows = [x.flatten(-event_dim) for x in (labels, queries)]
         flat = torch.cat([x.reshape(-1, x.shape[-1]) for x in rows])
         numbers = flat.unique(dim=0, return_inverse=True)[1].split(
             [x[..., 0].numel() for x in rows]
@@ -56,3 +69,11 @@ def mass_at(atoms: Tensor, weights: Tensor, value: Tensor, event_dim: int) -> Te
         )
     just_below = queries.nextafter(queries.new_tensor(-torch.inf))
     return mass_up_to(labels, weights, queries) - mass_up_to(labels, weights, just_below)
+
+
+def _comparable(atoms: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Both at the coarser precision, so that 0.1 in float32 is the same point as in float64."""
+    dtypes = {atoms.dtype, value.dtype}
+    single = torch.float32 in dtypes and all(dtype.is_floating_point for dtype in dtypes)
+    dtype = torch.float32 if single else torch.float64
+    return atoms.detach().to(dtype), value.detach().to(dtype)

@@ -1,18 +1,49 @@
 """What the processes ask of a base distribution: draws, and the masses of intervals."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution
 
 from torchbnp.distributions.parameters import placement, require
+from torchbnp.memory import require_memory
 from torchbnp.processes.arguments import as_array, as_measure
-from torchbnp.processes.atoms import mass_up_to
+from torchbnp.processes.atoms import as_query, mass_up_to
 from torchbnp.processes.tails import log_logit_tail
+
+
+class AtomicDistribution(TorchDistribution):
+    """A distribution with atoms, made from a ``concentration`` and a ``base`` by a process."""
+
+    arg_constraints: dict[str, dist.constraints.Constraint] = {}
+
+    def __init__(self, concentration: Tensor, base: Distribution, batch_shape: torch.Size) -> None:
+        self.concentration, self.base = concentration, base
+        super().__init__(batch_shape, base.event_shape, validate_args=False)
+
+    @dist.constraints.dependent_property
+    def support(self) -> dist.constraints.Constraint:
+        return support_of(self.base)
+
+    def cdf(self, value: Any) -> Tensor:
+        """The mass of ``(−∞, value]``. As in torch, ``value`` broadcasts with the batch."""
+        value = self._query(value)
+        return self._cast(base_cdf(self, value).masked_fill(value.isnan(), torch.nan))
+
+    def _precise_cdf(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _query(self, value: Any) -> Tensor:
+        return as_query(value, self.batch_shape, len(self.event_shape), self.concentration.device)
+
+    def _cast(self, value: Tensor) -> Tensor:
+        return value.to(self.concentration.dtype)
 
 
 def base_placement(base: Any, *parameters: Any) -> dict[str, Any]:
@@ -23,17 +54,28 @@ def base_placement(base: Any, *parameters: Any) -> dict[str, Any]:
 
 
 def _tensors_in(law: Distribution) -> Iterator[Tensor]:
-    for value in vars(law).values():
+    for value in [law.concentration] if isinstance(law, AtomicDistribution) else vars(law).values():
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, Distribution):
             yield from _tensors_in(value)
 
 
-def draw_atoms(base: Distribution, count: int, batch_shape: torch.Size) -> Tensor:
+def support_of(base: Distribution) -> Any:
+    """The base's support. One that declares none is taken to allow any real values."""
+    with contextlib.suppress(NotImplementedError):
+        if base.support is not None:
+            return base.support
+    return dist.constraints.independent(dist.constraints.real, len(base.event_shape))
+
+
+def draw_atoms(
+    base: Distribution, count: int, batch_shape: torch.Size, device: torch.device
+) -> Tensor:
     """Independent draws ``count x batch x event``, with gradients if they are on and exist."""
     law = ExpandedDistribution(base, batch_shape)
-    return (law.rsample if base.has_rsample and torch.is_grad_enabled() else law.sample)((count,))
+    draw = law.rsample if base.has_rsample and torch.is_grad_enabled() else law.sample
+    return draw((count,)).to(device)
 
 
 def cell_masses(base: Distribution, edges: Any, masses: Any) -> Tensor:
@@ -50,16 +92,16 @@ def cell_masses(base: Distribution, edges: Any, masses: Any) -> Tensor:
 
 
 def as_points(points: Any, name: str, base: Distribution) -> Tensor:
-    """A float64 vector of points on the base's device."""
+    """A vector of points on the base's device."""
     values = torch.atleast_1d(as_array(points, name))
     if values.ndim > 1:
         raise ValueError(f"{name} must be a vector, but has shape {tuple(values.shape)}")
-    return values.to(base_placement(base)["device"], torch.float64)
+    return values.to(base_placement(base)["device"])
 
 
 def cdf_at(base: Distribution, points: Tensor) -> Tensor:
     """The base's distribution function at ``P`` points, as ``batch x P``."""
-    column = points.view(-1, *(1,) * len(base.batch_shape))
+    column = points.reshape(-1, *(1,) * len(base.batch_shape))
     return base_cdf(base, column).movedim(0, -1)
 
 
@@ -67,26 +109,41 @@ def base_cdf(base: Distribution, value: Tensor) -> Tensor:
     """``base.cdf`` in float64, outside the support too, and for common laws that have none."""
     if base.event_shape:
         raise ValueError(
-            f"intervals need a base on the real line, not one with events of shape "
-            f"{tuple(base.event_shape)}; pass the base's masses on the sets instead"
+            f"intervals need a measure on the real line, not one with events of shape "
+            f"{tuple(base.event_shape)}; work with the masses of sets instead"
         )
+    if isinstance(base, AtomicDistribution):
+        return base._precise_cdf(value)
+    if isinstance(base, dist.MixtureSameFamily):
+        each = base_cdf(base.component_distribution, value[..., None])
+        return (each * base.mixture_distribution.logits.double().softmax(-1)).sum(-1).clamp(max=1)
     value = value.double().expand(torch.broadcast_shapes(value.shape, base.batch_shape))
-    support, discrete = base.support, base.support.is_discrete
-    lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf)).to(value)
-    upper = torch.as_tensor(getattr(support, "upper_bound", torch.inf)).to(value)
-    below, above = (value < lower) if discrete else (value <= lower), value >= upper
+    support = support_of(base)
+    lower, upper = _bounds(support, value)
+    below, above = (value < lower) if support.is_discrete else (value <= lower), value >= upper
     inner = torch.where(upper.isfinite(), (lower + upper) / 2, lower + 1)
     inner = inner.where(lower.isfinite(), (upper - 1).clamp(max=0)).detach()
     value = inner.where(below | above, value)
-    cdf = _cdf_inside(base, value.floor() if discrete else value).double()
+    cdf = _cdf_inside(base, value.floor() if support.is_discrete else value).double()
     return cdf.clamp(0, 1).masked_fill(below, 0).masked_fill(above, 1)
 
 
-def _cdf_inside(base: Distribution, value: Tensor) -> Tensor:
-    try:
+def _bounds(constraint: Any, like: Tensor) -> list[Tensor]:
+    limits = {"lower_bound": -torch.inf, "upper_bound": torch.inf}
+    bounds = (getattr(constraint, name, default) for name, default in limits.items())
+    return [torch.as_tensor(bound, dtype=like.dtype, device=like.device) for bound in bounds]
+
+
+def _cdf_inside(base: Any, value: Tensor) -> Tensor:
+    if type(base).cdf is dist.TransformedDistribution.cdf:  # its declared support may be too wide
+        sign = 1
+        for transform in reversed(base.transforms):
+            value = transform.inv(value.clamp(*_bounds(transform.codomain, value)))
+            sign *= transform.sign
+        cdf = base_cdf(base.base_dist, value)
+        return (1 - sign) / 2 + sign * cdf
+    with contextlib.suppress(NotImplementedError):
         return base.cdf(value)
-    except NotImplementedError:
-        pass
     if isinstance(base, dist.Beta):
         return _beta_tail(-value.logit(), base.concentration0, base.concentration1)
     if isinstance(base, dist.StudentT):
@@ -96,10 +153,11 @@ def _cdf_inside(base: Distribution, value: Tensor) -> Tensor:
         return half.where(z < 0, 1 - half)
     if base.has_enumerate_support:
         points = base.enumerate_support(expand=False)
-    elif base.support is dist.constraints.nonnegative_integer:
-        points = (
-            torch.arange(int(value.max()) + 1).to(value).view(-1, *(1,) * len(base.batch_shape))
-        )
+    elif support_of(base) is dist.constraints.nonnegative_integer:
+        count = int(value.max()) + 1
+        size, work = 48 * count * base.batch_shape.numel(), f"Summing {count:,} probabilities"
+        require_memory(size, value.device, work, "Pass the base's masses on the sets instead.")
+        points = torch.arange(count).to(value).view(-1, *(1,) * len(base.batch_shape))
     else:
         name = type(base).__name__
         raise NotImplementedError(f"{name} has no cdf; pass the base's masses on the sets instead")

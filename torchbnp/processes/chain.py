@@ -9,6 +9,7 @@ from torch import Tensor
 
 _TOLERANCE = 1e-6  # on a Newton step in the logs, which leaves about its square as the error
 _MOST_STEPS = 200
+_LOG_FLOOR = -2000.0  # a log that overshot much further would lose its digits at no cost
 
 
 def chain_cost(chain: Tensor, costs: Tensor) -> Tensor:
@@ -60,8 +61,9 @@ def _cheapest_middle(first: Tensor, last: Tensor, ratio: Tensor) -> Tensor:
         size = step.abs_().max()
         if size < _TOLERANCE:
             return (scaled - y).log_softmax(-1)
-        if size > 1:
-            y = y.minimum(target.clamp(min=1).log_().minimum(target))  # two bounds on the root
+        if size > 1:  # it may have overshot: keep ν ≤ 1, and y below two bounds on its root
+            target += (scaled + scaled.exp() - target).amax(-1, keepdim=True).clamp_(min=0)
+            y = y.clamp(scaled, target.clamp(min=1).log_().minimum(target))
     raise RuntimeError("the rate function's minimisation did not converge")
 
 
@@ -73,16 +75,20 @@ def _cheapest_middles(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
     line = torch.logaddexp(first + ahead.log(), last + behind.log()).log_softmax(-1)
     result = torch.cat([first[None], line, last[None]])
     rows, chain = torch.arange(len(first), device=first.device), result
+    size = torch.full_like(first[:, 0], torch.inf)
     for _ in range(_MOST_STEPS):
         step = _newton_step(chain, costs)
-        size = step.abs().amax((0, 2))
+        before, size = size, step.abs().amax((0, 2))
         moved = _moved(chain, step)
         if (far := ~(size < 1)).any():
             moved[:, far] = _cautious_move(chain[:, far], step[:, far], costs[:, far])
-        result[:, rows] = moved
-        if not (going := ~(size < _TOLERANCE)).any():
+        stalled = (size < 1e-2) & (size > before / 2)  # on rounding error, at very unequal costs
+        chain, going = moved, ~((size < _TOLERANCE) | stalled)
+        if not going.all():
+            result[:, rows] = chain
+            rows, size, chain, costs = rows[going], size[going], chain[:, going], costs[:, going]
+        if not len(rows):
             return result[1:-1]
-        rows, chain, costs = rows[going], moved[:, going], costs[:, going]
     raise RuntimeError("the rate function's minimisation did not converge")
 
 
@@ -91,12 +97,12 @@ def _cautious_move(chain: Tensor, step: Tensor, costs: Tensor) -> Tensor:
     limit = chain_cost(chain, costs) * (1 + 1e-12)
     rows = torch.arange(len(limit), device=limit.device)
     for halvings in range(30):
-        trial = _moved(chain[:, rows], step[:, rows] / 2**halvings)
+        trial = _moved(chain[:, rows], step[:, rows] / 2**halvings).clamp_(min=_LOG_FLOOR)
         good = chain_cost(trial, costs[:, rows]) <= limit[rows]
         chain[:, rows[good]] = trial[:, good]
         if not len(rows := rows[~good]):
             break
-    for level in reversed(range(1, len(costs))):
+    for level in range(1, len(costs)):
         ratio = costs[level - 1] / costs[level]
         chain[level] = _cheapest_middle(chain[level - 1], chain[level + 1], ratio)
     return chain
@@ -112,23 +118,27 @@ def _newton_step(chain: Tensor, costs: Tensor) -> Tensor:
     Each atom has a tridiagonal system over the levels. It is solved for the gradient and for each
     level's multiplier, and a small dense system then gives the multipliers.
     """
-    log_ratio, count = -chain.diff(dim=0), len(costs) - 1
+    log_ratio, count = chain[:-1] - chain[1:], len(costs) - 1
     upward, downward = costs[:-1] * log_ratio[:-1].exp(), costs[1:]
-    force = costs[:-1] * log_ratio[:-1].expm1() - downward * log_ratio[1:]
-    units = torch.eye(count, dtype=chain.dtype, device=chain.device)[..., None, None]
+    force = torch.addcmul(upward - costs[:-1], downward, log_ratio[1:], value=-1)
 
-    solutions, pivots = [], []
-    anchored, solution = torch.ones_like(force[0]), torch.zeros_like(force[0])
+    # Eliminating downward adds only positive terms, so very unequal costs lose no digits.
+    solutions: list[Tensor] = []
+    pivots: list[Tensor] = []
+    anchor = upward[0]
     for level in range(count):
-        right = torch.cat([force[level, None], units[level].expand_as(force)])
-        pivots.append(upward[level] * anchored + downward[level])
-        solution = (right + upward[level] * solution) / pivots[level]
-        anchored = upward[level] * anchored / pivots[level]
-        solutions.append(solution)
+        right = force.new_zeros(1 + count, *force.shape[1:])  # the gradient, then the multipliers
+        right[0], right[1 + level] = force[level], 1
+        if level:
+            anchor = upward[level] * anchor / pivots[-1]
+            right.addcmul_(upward[level], solutions[-1])
+        pivots.append(anchor + downward[level])
+        solutions.append(right / pivots[-1])
     for level in reversed(range(count - 1)):
-        solutions[level] = solutions[level] + downward[level] / pivots[level] * solutions[level + 1]
+        share = downward[level] / pivots[level]
+        solutions[level] = torch.addcmul(solutions[level], share, solutions[level + 1])
 
-    responses = torch.stack(solutions)  # level x (gradient, then multipliers) x N x K
-    sums = (responses * chain[1:-1, None].exp()).sum(-1).permute(2, 0, 1)
-    multipliers = torch.linalg.solve_ex(sums[..., 1:], sums[..., :1]).result.permute(1, 0, 2)
-    return responses[:, 0] - (responses[:, 1:] * multipliers).sum(1)
+    middles = zip(solutions, chain[1:-1].exp(), strict=True)
+    sums = torch.stack([torch.linalg.vecdot(*pair).T for pair in middles], 1)
+    multipliers = torch.linalg.solve_ex(sums[..., 1:], sums[..., :1]).result.transpose(0, 1)
+    return torch.stack([x[0] - (x[1:] * multipliers).sum(0) for x in solutions])

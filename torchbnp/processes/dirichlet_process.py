@@ -12,7 +12,13 @@ from torchbnp.distributions.parameters import require
 from torchbnp.inputs import as_count
 from torchbnp.processes.arguments import as_array, common_batch
 from torchbnp.processes.bands import Band, cdf_band
-from torchbnp.processes.base_measure import as_points, base_placement, cdf_at, cell_masses
+from torchbnp.processes.base_measure import (
+    as_points,
+    base_placement,
+    cdf_at,
+    cell_masses,
+    support_of,
+)
 from torchbnp.processes.franchise import Seating, seat_franchise
 from torchbnp.processes.posterior_base import PosteriorBase
 from torchbnp.processes.random_measure import TOLERANCE, RandomMeasure, draw_measure
@@ -32,6 +38,8 @@ class DirichletProcess:
         require(alpha > 0, alpha, "concentration must be positive")
         self.batch_shape = common_batch(concentration=alpha.shape, base=base.batch_shape)
         self.concentration, self.base = alpha.expand(self.batch_shape), base
+        self._data: Tensor | None = None  # a posterior remembers it, and the prior that saw it
+        self._prior = self.concentration, base
 
     def __repr__(self) -> str:
         return f"DirichletProcess(concentration={self.concentration}, base={self.base})"
@@ -39,7 +47,7 @@ class DirichletProcess:
     def rsample(self, sample_shape: Any = (), *, tolerance: float = TOLERANCE) -> RandomMeasure:
         """As :meth:`sample`, and differentiable in ``α``, and in a base that has ``rsample``."""
         shape = torch.Size(sample_shape) + self.batch_shape
-        return draw_measure(self.concentration, self.base, shape, tolerance)
+        return draw_measure(*self._prior, shape, tolerance, observed=self._data)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = (), *, tolerance: float = TOLERANCE) -> RandomMeasure:
@@ -74,13 +82,13 @@ class DirichletProcess:
         """
         if hasattr(data, "__len__") and len(data) == 0:
             return self
-        alpha, prior, values = self.concentration, self.base, self._as_observations(data)
-        if isinstance(prior, PosteriorBase) and alpha.equal(prior.concentration + len(prior.data)):
-            earlier = prior.data  # pooled, so that a stream of updates builds no deep nest
-            shape = torch.broadcast_shapes(earlier.shape[1:], values.shape[1:])
-            values = torch.cat([earlier.expand(-1, *shape), values.expand(-1, *shape)])
-            alpha, prior = prior.concentration, prior.prior
-        return DirichletProcess(alpha + len(values), PosteriorBase(alpha, prior, values))
+        (alpha, base), values = self._prior, self._as_observations(data)
+        if self._data is not None:
+            shape = torch.broadcast_shapes(self._data.shape[1:], values.shape[1:])
+            values = torch.cat([self._data.expand(-1, *shape), values.expand(-1, *shape)])
+        posterior = DirichletProcess(alpha + len(values), PosteriorBase(alpha, base, values))
+        posterior._prior, posterior._data = self._prior, values
+        return posterior
 
     def predictive(self, data: Any = ()) -> Distribution:
         """The law of one more draw, after ``data`` if any is given."""
@@ -92,7 +100,9 @@ class DirichletProcess:
         They hold with probability ``level`` at each point. With ``simultaneous`` they are widened,
         by simulation, to hold at all the points at once.
         """
-        mean = cdf_at(self.base, as_points(points, "points", self.base))
+        mean = cdf_at(self.base, as_points(points, "points", self.base)).to(
+            self.concentration.device
+        )
         alpha, mean = torch.broadcast_tensors(self.concentration.double()[..., None], mean)
         band = cdf_band(alpha, mean, level, simultaneous)
         return Band(*(curve.to(self.concentration.dtype) for curve in band))
@@ -106,9 +116,8 @@ class DirichletProcess:
         elif shape != self.batch_shape + event_shape:
             expected = ", ".join(["n", *map(str, event_shape)])
             raise ValueError(f"data must have shape ({expected}), but has {tuple(values.shape)}")
-        if not (possible := self.base.support.check(values)).all():
+        support = support_of(self.base)
+        if not (possible := support.check(values)).all():
             row = int(possible.logical_not().nonzero()[0, 0])
-            raise ValueError(
-                f"row {row} of data is outside the base's support, {self.base.support}"
-            )
+            raise ValueError(f"row {row} of data is outside the base's support, {support}")
         return values

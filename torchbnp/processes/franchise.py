@@ -71,7 +71,8 @@ def seat_franchise(sizes: Tensor, concentrations: Tensor, base: Distribution) ->
     """
     shape, total = concentrations.shape[:-1], int(sizes.sum())
     require_seats(shape.numel() * total, sizes.device)
-    customers, by_level = sizes.expand(shape + sizes.shape), []
+    customers = sizes.expand(shape + sizes.shape)
+    by_level: list[Tensor] = []
     for level in reversed(range(concentrations.shape[-1])):
         alpha = concentrations[..., level, *(None,) * level].expand(customers.shape).flatten()
         seats = seat(customers.flatten(), alpha, torch.zeros_like(alpha))
@@ -83,6 +84,6 @@ def seat_franchise(sizes: Tensor, concentrations: Tensor, base: Distribution) ->
         by_level.insert(0, renumber(tables))
         customers = opened.sum(-1)
 
-    menu = draw_atoms(base, int(opened.max()), shape)
+    menu = draw_atoms(base, int(opened.max()), shape, sizes.device)
     values = pick(menu, by_level[0].movedim(-1, 0), len(base.event_shape)).movedim(0, len(shape))
     return Seating(values, torch.repeat_interleave(sizes.flatten()), tuple(by_level), num_tables)

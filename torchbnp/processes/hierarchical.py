@@ -50,7 +50,8 @@ class HierarchicalDirichletProcess:
         for level, branches in enumerate(self._branches(groups), start=1):
             shape += branches
             beta = self.concentrations[..., level, *(None,) * (level * len(branches))]
-            measures.append(draw_measure(beta, measures[-1], shape, tolerance, len(branches)))
+            child = draw_measure(beta, measures[-1], shape, tolerance, trailing=len(branches))
+            measures.append(child)
         return tuple(measures)
 
     @torch.no_grad()

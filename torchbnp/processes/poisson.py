@@ -52,7 +52,8 @@ class PoissonProcess:
         require_memory(
             size, numbers.device, f"Drawing {most:,} points", "Use partition for counts."
         )
-        points = draw_atoms(self.base, max(most, 1), shape)[:most].movedim(0, len(shape))
+        points = draw_atoms(self.base, max(most, 1), shape, numbers.device)
+        points = points[:most].movedim(0, len(shape))
         return PointPattern(points, torch.arange(most, device=points.device) < numbers[..., None])
 
     def log_prob(self, pattern: PointPattern | Any) -> Tensor:

@@ -102,7 +102,7 @@ class Population:
                 max(concentration, 1e-15 - discount), 1e100
             )  # just inside the limits
         alpha = torch.as_tensor(concentration, dtype=torch.float64, device=self.counts.device)
-        seen = {"seen_draws": self.num_draws, "seen_types": self.num_types}
+        seen: dict[str, Any] = {"seen_draws": self.num_draws, "seen_types": self.num_types}
         return NewTypes(alpha, num_draws, 0.0 if discount is None else discount, **seen)
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid, pad
 
 from torchbnp.distributions.log_sampling import (
@@ -17,34 +16,27 @@ from torchbnp.distributions.log_sampling import (
     rsample_logit_beta,
 )
 from torchbnp.memory import require_memory
-from torchbnp.processes.atoms import as_query, count_up_to, mass_at, mass_up_to, pick
-from torchbnp.processes.base_measure import draw_atoms
+from torchbnp.processes.atoms import as_draws, count_up_to, mass_at, mass_up_to, pick
+from torchbnp.processes.base_measure import AtomicDistribution, draw_atoms
 
 TOLERANCE = 1e-6
 
 
-class RandomMeasure(TorchDistribution):
+class RandomMeasure(AtomicDistribution):
     """One draw ``G = Σ_k w_k δ(atom_k)`` for each entry of the batch. Processes make these.
 
     Sticks are broken until less than ``tolerance`` of the mass is left. Integrals use those sticks,
     renormalised. Sampling is exact: a draw that lands in what is left breaks more of them.
     """
 
-    arg_constraints: dict[str, constraints.Constraint] = {}
-
     def __init__(self, concentration: Tensor, base: Distribution, batch_shape: torch.Size) -> None:
-        self.concentration, self.base = concentration, base
+        super().__init__(concentration, base, batch_shape)
         self._differentiable = torch.is_grad_enabled()
         self._log_weights = concentration.new_empty(*batch_shape, 0, dtype=torch.float64)
         self._log_remainders = pad(self._log_weights, (1, 0))  # before each stick, and after all
-        super().__init__(batch_shape, base.event_shape, validate_args=False)
 
     def __repr__(self) -> str:
         return f"RandomMeasure(batch_shape={tuple(self.batch_shape)}, atoms={self._count()})"
-
-    @constraints.dependent_property
-    def support(self) -> constraints.Constraint:
-        return self.base.support
 
     @property
     def log_weights(self) -> Tensor:
@@ -53,7 +45,7 @@ class RandomMeasure(TorchDistribution):
 
     @property
     def weights(self) -> Tensor:
-        """The ``batch x K`` weights that are broken off so far, in stick-breaking order."""
+        """The ``batch x K`` weights that are broken off so far. They are not sorted."""
         return self._cast(self._current()[0].exp())
 
     @property
@@ -99,20 +91,10 @@ class RandomMeasure(TorchDistribution):
         """``G(A)``, where ``contains`` says of each atom whether it is in ``A``."""
         return self.integrate(lambda atoms: contains(atoms).bool()).clamp(max=1)
 
-    def cdf(self, value: Any) -> Tensor:
-        """``G((−∞, value])``. As in torch, ``value`` broadcasts with the batch."""
-        if self.event_shape:
-            raise ValueError("a cdf needs a measure on the real line; use mass for other sets")
-        atoms = self._atoms()
-        value = as_query(value, atoms)
-        mass = mass_up_to(atoms, self._normalized(), value).clamp(max=1)
-        return self._cast(mass.masked_fill(value.isnan(), torch.nan))
-
     def log_prob(self, value: Any) -> Tensor:
         """The log of the mass at ``value``, which is ``−∞`` except at the atoms."""
         atoms, weights = self._atoms(), self._current()[0].exp()
-        value = as_query(value, atoms)
-        return self._cast(mass_at(atoms, weights, value, len(self.event_shape)).log())
+        return self._cast(mass_at(atoms, weights, self._query(value), len(self.event_shape)).log())
 
     @property
     def mean(self) -> Tensor:
@@ -167,29 +149,46 @@ class RandomMeasure(TorchDistribution):
     def _normalized(self) -> Tensor:
         return self._current()[0].softmax(-1)
 
-    def _cast(self, value: Tensor) -> Tensor:
-        return value.to(self.concentration.dtype)
+    def _precise_cdf(self, value: Tensor) -> Tensor:
+        return mass_up_to(self._atoms(), self._normalized(), value).clamp(max=1)
 
 
 class _TopMeasure(RandomMeasure):
-    """``GEM(α)`` weights on independent draws from the base."""
+    """``GEM(α)`` weights on independent draws from the base, after any ``n`` observed atoms.
 
-    def __init__(self, concentration: Tensor, base: Distribution, batch_shape: torch.Size) -> None:
+    A posterior draw splits its mass as ``Dirichlet(1, …, 1, α)`` between the observations and a
+    draw of the prior. So the ``k``-th stick is ``Beta(1, α + max(n − k, 0))``.
+    """
+
+    def __init__(
+        self,
+        concentration: Tensor,
+        base: Distribution,
+        batch_shape: torch.Size,
+        observed: Tensor | None,
+    ) -> None:
         super().__init__(concentration, base, batch_shape)
-        self._drawn = draw_atoms(base, 1, batch_shape)
+        self._drawn = draw_atoms(base, 1, batch_shape, concentration.device)
+        self._num_observed = 0 if observed is None else len(observed)
+        if observed is not None:
+            observed = observed[:, *(None,) * (self._drawn.ndim - observed.ndim)]
+            observed = as_draws(observed, self._drawn).expand(-1, *self._drawn.shape[1:])
+            self._drawn = torch.cat([observed, self._drawn])
 
     def _atoms(self) -> Tensor:
         return self._drawn
 
     def _draw_fractions(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        more = draw_atoms(self.base, stop - len(self._drawn), self.batch_shape)
+        device = self._drawn.device
+        more = draw_atoms(self.base, stop - len(self._drawn), self.batch_shape, device)
         self._drawn = torch.cat([self._drawn, more])
-        alpha = self.concentration.double()[..., None]
+        waiting = (self._num_observed - torch.arange(start + 1, stop + 1, device=device)).relu()
+        alpha = self.concentration.double()[..., None] + waiting
         return rsample_gem_fractions(alpha, self.batch_shape + (stop - start,))
 
     def _likely_count(self, depth: float) -> float:
         mean = self.concentration.max().item() * depth  # the count is Poisson
-        return mean + 4 * math.sqrt(mean)
+        return self._num_observed + 2 + mean + 4 * math.sqrt(mean)
 
 
 class _GroupMeasure(RandomMeasure):
@@ -228,9 +227,14 @@ def draw_measure(
     base: Distribution,
     batch_shape: torch.Size,
     tolerance: float,
+    *,
     trailing: int = 0,
+    observed: Tensor | None = None,
 ) -> RandomMeasure:
-    """A draw of ``DP(concentration, base)``. If the base is itself a draw, it shares its atoms."""
-    if isinstance(base, RandomMeasure):
+    """A draw of ``DP(concentration, base)``, given any ``observed`` draws from it.
+
+    A draw of a prior whose base is itself a draw shares its atoms.
+    """
+    if isinstance(base, RandomMeasure) and observed is None:
         return _GroupMeasure(concentration, base, batch_shape, trailing).refine(tolerance)
-    return _TopMeasure(concentration, base, batch_shape).refine(tolerance)
+    return _TopMeasure(concentration, base, batch_shape, observed).refine(tolerance)

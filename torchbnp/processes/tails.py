@@ -81,18 +81,20 @@ def log_logit_tail(threshold: Tensor, base: Tensor, concentrations: Tensor) -> T
 
     rows = max(1, _CHUNK // entries)
     columns = (x.reshape(shape.numel(), -1).split(rows) for x in (threshold, base, concentrations))
-    pieces = [_nested_tail(*piece, edges) for piece in zip(*columns, strict=True)]
+    pieces = [_nested_tail(edges, *piece) for piece in zip(*columns, strict=True)]
     return torch.cat(pieces).view(shape).clamp(max=0)
 
 
-def _nested_tail(threshold: Tensor, base: Tensor, concentrations: Tensor, edges: Tensor) -> Tensor:
+def _nested_tail(edges: Tensor, threshold: Tensor, base: Tensor, concentrations: Tensor) -> Tensor:
     """Tabulate each level's log-tail at the nodes, as a function of the level above."""
     grid = threshold + nodes_and_log_weights(edges)[0]
-    log_tail = None
-    for level in reversed(range(concentrations.shape[-1])):
-        law = _LogitBeta(concentrations[:, level, None], grid if level else base, threshold)
-        log_tail = law.log_tail(edges) if log_tail is None else law.log_mean(log_tail, edges)
-    assert log_tail is not None
+    laws = [
+        _LogitBeta(concentration, grid if level else base, threshold)
+        for level, concentration in enumerate(concentrations.split(1, -1))
+    ]
+    log_tail = laws[-1].log_tail(edges)
+    for law in reversed(laws[:-1]):
+        log_tail = law.log_mean(log_tail, edges)
     return log_tail
 
 
