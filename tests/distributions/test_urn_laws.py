@@ -66,6 +66,7 @@ def test_large_restaurants(d, device):
 @pytest.mark.parametrize("d", [0.0, 0.5])
 def test_the_size_of_the_queues_blocks_changes_nothing(d, monkeypatch):
     arguments = torch.tensor([300, 0, 1, 45]), precise([2, 1, 1, 9]), precise([d] * 4)
+    torch.manual_seed(0)
     whole = seating.seat(*arguments)
     monkeypatch.setattr(seating, "blocks", lambda n, _: [slice(i, i + 2) for i in range(0, n, 2)])
     torch.manual_seed(0)

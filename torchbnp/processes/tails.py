@@ -73,9 +73,8 @@ def log_logit_tail(threshold: Tensor, base: Tensor, concentrations: Tensor) -> T
     reach = 25 + math.log(largest) + threshold.abs().max().item()
     edges = graded_edges(4 / largest, reach, threshold)
     entries = (len(edges) * ORDER) ** min(depth, 2)
-    held = (
-        threshold.numel() if any(x.requires_grad for x in (threshold, base, concentrations)) else 1
-    )
+    keeps_graph = any(x.requires_grad for x in (threshold, base, concentrations))
+    held = shape.numel() if keeps_graph else 1
     size = 8 * entries * held * (4 + 50 * max(0, depth - 2))
     require_memory(size, edges.device, "This tail probability", "Ask for fewer at a time.")
 
@@ -102,11 +101,8 @@ class _LogitBeta:
     """``B x R`` laws of ``logit v − threshold``, where ``v ~ Beta(α ν, α (1 − ν))``."""
 
     def __init__(self, concentration: Tensor, parent_logit: Tensor, threshold: Tensor) -> None:
-        log_total = concentration.log()
-        log_a, self.log_b = (
-            log_total + logsigmoid(parent_logit),
-            log_total + logsigmoid(-parent_logit),
-        )
+        log_a = concentration.log() + logsigmoid(parent_logit)
+        self.log_b = concentration.log() + logsigmoid(-parent_logit)
         self.a, self.b = log_a.exp(), self.log_b.exp()
         normalizer = lgamma_from_log(log_a) + lgamma_from_log(self.log_b) - concentration.lgamma()
         self.log_normalizer, self.threshold = normalizer, threshold
@@ -115,10 +111,8 @@ class _LogitBeta:
     def log_density(self, offsets: Tensor) -> Tensor:
         """At ``B x R x Q`` offsets from the threshold, or at ``Q`` that all share."""
         logits = self.threshold[..., None] + offsets
-        density = torch.addcmul(
-            -self.log_normalizer[..., None], self.a[..., None], logsigmoid(logits)
-        )
-        return density.addcmul_(self.b[..., None], logsigmoid(-logits))
+        a, b, normalizer = (x[..., None] for x in (self.a, self.b, self.log_normalizer))
+        return torch.addcmul(-normalizer, a, logsigmoid(logits)).addcmul_(b, logsigmoid(-logits))
 
     def log_beyond(self, edge: Tensor) -> Tensor:
         """The log-mass above the last edge, where the density is ``exp(−b·logit)/B(a, b)``."""
