@@ -18,22 +18,32 @@ from torchbnp.inputs import as_table
 from torchbnp.ops.cholesky import cholesky_inverse_
 
 
-def log_evidence(rows: Rows, noise: Tensor, residual: Tensor, allow_jitter: bool = True) -> Tensor:
-    """``log N(r | 0, C)`` for ``C = K + diag(noise)``, holding one ``N x N`` array.
+class Evidence:
+    """``value = log N(r | 0, C)`` for ``C = K + diag(noise)``, holding one ``N x N`` array.
 
     With ``α = C⁻¹r``, the gradient is ``Σ W ∘ ∂C − αᵀ∂r`` for ``W = (ααᵀ − C⁻¹)/2``
     (Rasmussen and Williams 2006, equation 5.9), so nothing is differentiated through the
-    factorisation.
+    factorisation. The backward pass turns ``matrix`` from the Cholesky factor into ``W``.
 
     Args:
         rows: The ``N`` rows under the kernel.
-        noise: Variances that broadcast to ``N``.
+        noise: ``N`` variances.
         residual: Targets less their prior mean, ``N``.
         allow_jitter: Whether a matrix that is singular to rounding is repaired, or refused.
     """
-    rows = sliceable(rows)
-    noise = noise.expand_as(residual)
-    return _LogEvidence.apply(rows, allow_jitter, noise, residual, *dependencies(rows))
+
+    def __init__(
+        self, rows: Rows, noise: Tensor, residual: Tensor, allow_jitter: bool = True
+    ) -> None:
+        rows = sliceable(rows)
+        self.matrix = factorize(rows, noise, allow_jitter).factor
+        self.value, self.alpha = _LogEvidence.apply(
+            rows, self.matrix, noise, residual, *dependencies(rows)
+        )
+
+    def solve(self, columns: Tensor) -> Tensor:
+        """``C⁻¹V``, once the backward pass has run."""
+        return self.alpha.outer(self.alpha @ columns) - 2 * (self.matrix @ columns)
 
 
 def log_prior(*modules: gpytorch.Module) -> Tensor | float:
@@ -76,7 +86,7 @@ class ExactMarginalLogLikelihood(gpytorch.mlls.ExactMarginalLogLikelihood):
         rows, residual = _rows_of(function_dist), target.double() - mean.double()
         if (missing := target.isnan()).any():
             rows, noise, residual = sliceable(rows)[~missing], noise[~missing], residual[~missing]
-        total = log_evidence(rows, noise, residual) + log_prior(self.model)
+        total = Evidence(rows, noise, residual).value + log_prior(self.model)
         total = total + sum(term.loss(*params) for term in self.model.added_loss_terms())
         return total / len(residual)
 
@@ -94,23 +104,23 @@ def _rows_of(distribution: MultivariateNormal) -> Rows:
 class _LogEvidence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Rows, allow_jitter: bool, noise: Tensor, residual: Tensor, *others: Tensor
-    ) -> Tensor:
-        factor = factorize(rows, noise, allow_jitter).factor
+        ctx: Any, rows: Rows, factor: Tensor, noise: Tensor, residual: Tensor, *others: Tensor
+    ) -> tuple[Tensor, Tensor]:
         whitened = whiten(factor, residual)
-        ctx.rows, ctx.alpha = rows, None
-        ctx.save_for_backward(factor, whitened, *others)
+        alpha = representer_weights(factor, whitened)
+        ctx.rows, ctx.is_inverted = rows, False
+        ctx.save_for_backward(factor, alpha, *others)
+        ctx.mark_non_differentiable(alpha)
         constant = len(rows) * math.log(2 * math.pi)
-        return -0.5 * (whitened @ whitened + constant) - factor.diagonal().log().sum()
+        return -0.5 * (whitened @ whitened + constant) - factor.diagonal().log().sum(), alpha
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factor, whitened, *_ = ctx.saved_tensors
-        weights = factor.data  # the factor becomes W, which then serves a retained graph too
-        if ctx.alpha is None:
-            ctx.alpha = representer_weights(factor, whitened)
-            column = ctx.alpha[:, None]
-            cholesky_inverse_(weights).addmm_(column, column.mT, beta=-0.5, alpha=0.5)
-        grads = [weights.diagonal(), -ctx.alpha, *pull_back(ctx.rows, weights)]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        factor, alpha, *_others = ctx.saved_tensors
+        weights = factor.data  # W stays in place, and serves a retained graph too
+        if not ctx.is_inverted:
+            cholesky_inverse_(weights).addmm_(alpha[:, None], alpha[None], beta=-0.5, alpha=0.5)
+            ctx.is_inverted = True
+        grads = [weights.diagonal(), -alpha, *pull_back(ctx.rows, weights)]
         return None, None, *(None if g is None else grad * g for g in grads)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchbnp.gp.rows import Rows, Table, Term
 from torchbnp.memory import require_memory
 from torchbnp.ops.cholesky import cholesky_
-from torchbnp.ops.radial import Radial, is_fused, weighted_gradient, write_lower
+from torchbnp.ops.radial import Radial, is_fused, product, weighted_gradient, write_lower
 
 EPSILON = torch.finfo(torch.float64).eps
 _MOST_JITTER = 1e-6  # of the mean variance; rounding cannot explain a need for more
@@ -69,6 +69,20 @@ def firm_cholesky_(matrix: Tensor, variances: Tensor, size: int) -> bool:
     """Factorise in place, and say whether every pivot exceeds the rounding of ``size`` terms."""
     rounding = variances * (size * EPSILON / 2)
     return cholesky_(matrix) and bool((matrix.diagonal().square() > rounding).all())
+
+
+@torch.no_grad()
+def multiply(term: Term, vector: Tensor) -> Tensor:
+    """``K v`` for one term, without storing ``K``."""
+    if (radial := _fused(term)) is not None:
+        return product(radial, vector)
+    rows, total = Rows((term,)), torch.zeros_like(vector)
+    for down, across in _lower_blocks(rows):
+        block = rows[down].covariance(rows[across])
+        total[down] += block @ vector[across]
+        if down != across:
+            total[across] += vector[down] @ block
+    return total
 
 
 def dependencies(rows: Rows) -> list[Tensor]:

@@ -192,7 +192,9 @@ class GPState(gpytorch.models.ExactGP):
             with seeded(0, device):
                 self.covar_module = saved.kernel_from_layout(state["kernel_layout"]).to(device)
         if state["data"] is not None:
-            held = {k: v if v is None else v.to(device, copy=True) for k, v in state["data"].items()}
+            held = {
+                k: v if v is None else v.to(device, copy=True) for k, v in state["data"].items()
+            }
             self._set_data(Data(**held))
             self._observed = state["observed"].cpu()
         else:

@@ -69,7 +69,9 @@ class Posterior:
         mean, rows, explained = self._project(more.x)
         corner = rows.covariance(rows).contiguous()
         variances = corner.diagonal().add_(self.process.noise(data)[old:] + self.jitter).clone()
-        if not firm_cholesky_(corner.addmm_(explained, explained.mT, alpha=-1), variances, old + new):
+        if not firm_cholesky_(
+            corner.addmm_(explained, explained.mT, alpha=-1), variances, old + new
+        ):
             return Posterior.of(self.process, data)  # these rows need more jitter
         factor = self.factor.new_empty(old + new, old + new)
         factor[:old, :old], factor[:old, old:] = self.factor, 0

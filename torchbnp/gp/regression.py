@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal, Normal
 
 from torchbnp.gp.data import Data, read_noise, read_outputs
-from torchbnp.gp.evidence import log_evidence
+from torchbnp.gp.evidence import Evidence
 from torchbnp.gp.gram import require_matrices
 from torchbnp.gp.guards import in_mode, seeded, undone_on_failure
 from torchbnp.gp.kernels.composite import CompositeKernel
@@ -58,7 +58,7 @@ class GPRegression(GPState):
         noise_variance: Any = None,
         seed: int | None = 0,
         max_steps: int = 1000,
-        tolerance: float = 0.02,
+        tolerance: float = 0.1,
         verbose: bool | None = None,
     ) -> Self:
         """Learn the hyperparameters by their posterior mode, and condition on the data.
@@ -69,7 +69,7 @@ class GPRegression(GPState):
             noise_variance: Known noise: one number, ``N`` or ``N x P``. Learned if left out.
             seed: Picks the subsets that start a fit, and whatever a network draws.
             max_steps: Of each run of the optimiser.
-            tolerance: L-BFGS stops once two steps gain fewer nats than this.
+            tolerance: L-BFGS stops once fewer nats than this are left to gain.
             verbose: Whether to print the result. By default, only ``kernel="auto"`` does.
         """
         seed = int(torch.randint(2**62, ())) if seed is None else as_count(seed, "seed", 0)
@@ -137,7 +137,13 @@ class GPRegression(GPState):
 
     @torch.no_grad()
     def sample(
-        self, x: Any, n: int = 1, *, noise: bool = False, prior: bool = False, seed: int | None = None
+        self,
+        x: Any,
+        n: int = 1,
+        *,
+        noise: bool = False,
+        prior: bool = False,
+        seed: int | None = None,
     ) -> Tensor:
         """``n`` joint draws of the function at ``M`` inputs: ``n x M``, or ``n x M x P``."""
         n = as_count(n, "n")
@@ -170,7 +176,7 @@ class GPRegression(GPState):
         for gp, data in zip(self._each, outputs, strict=True):
             process = gp._process
             rows = process.rows(data.x)
-            totals.append(log_evidence(rows, process.noise(data), process.residual(data)))
+            totals.append(Evidence(rows, process.noise(data), process.residual(data)).value)
         return sum(totals[1:], totals[0])
 
     @torch.no_grad()
@@ -329,7 +335,9 @@ class GPRegression(GPState):
             mean, spread, prior_variance = (
                 self._stack(r, dim=0 if joint else -1) for r in zip(*results, strict=True)
             )
-            return multivariate_normal(mean, spread, prior_variance) if joint else normal(mean, spread)
+            return (
+                multivariate_normal(mean, spread, prior_variance) if joint else normal(mean, spread)
+            )
 
     def _moments(self, x: Tensor, joint: bool, prior: bool) -> Moments:
         if prior:

@@ -63,7 +63,7 @@ def plain_radial_covariance(a: Radial, b: Radial) -> Tensor:
 
 
 def is_fused(rows: Radial) -> bool:
-    """Whether ``write_lower`` and ``weighted_gradient`` take these rows."""
+    """Whether the fused functions below take these rows."""
     *batch, count, rank = rows.amplitude.shape
     suits = not batch and count >= _LEAST_FUSED_ROWS and rank <= _MOST_FUSED_AMPLITUDES
     return suits and rows.amplitude.is_cpu
@@ -77,6 +77,11 @@ def write_lower(out: Tensor, rows: Radial, add: bool) -> None:
 def weighted_gradient(weights: Tensor, rows: Radial) -> tuple[Tensor, Tensor]:
     """The gradient of ``Σ Wᵢⱼ kᵢⱼ`` in the amplitudes and positions, for a symmetric ``W``."""
     return _fused().gradient(weights, *rows)
+
+
+def product(rows: Radial, vector: Tensor) -> Tensor:
+    """``K v``, for ``k`` among ``rows``."""
+    return _fused().product(vector, *rows)
 
 
 def _fused() -> ModuleType:

@@ -40,6 +40,13 @@ def gradient(weights: Tensor, u: Tensor, z: Tensor, nu: float) -> tuple[Tensor, 
     return torch.from_numpy(grad_u.sum(0)), torch.from_numpy(grad_z.sum(0))
 
 
+def product(vector: Tensor, u: Tensor, z: Tensor, nu: float) -> Tensor:
+    """``K v``, without storing ``K``."""
+    totals = np.zeros((torch.get_num_threads(), len(vector), 1))
+    run_parallel(_product, *_arrays(vector[:, None], u, z), nu, totals)
+    return torch.from_numpy(totals.sum(0)[:, 0])
+
+
 def _arrays(*tensors: Tensor) -> list[Array]:
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
@@ -67,13 +74,21 @@ def _gradient(
             _gradient_part(np.int64(part), weights, u, z, nu, grad_u, grad_z)
 
 
+@njit(cache=True, parallel=True)
+def _product(threads: int, vector: Array, u: Array, z: Array, nu: float, totals: Array) -> None:
+    if threads == 1:
+        _product_part(np.int64(0), vector, u, z, nu, totals)
+    else:
+        for part in prange(threads):
+            _product_part(np.int64(part), vector, u, z, nu, totals)
+
+
 @_inner
 def _fill_part(
     part: Any, parts: int, out: Array, u1: Array, z1: Array, u2: Array, z2: Array, nu: float,
     lower: bool, add: bool,
 ) -> None:  # fmt: skip
-    amplitudes, squares = np.empty(_TILE), np.empty(_TILE)
-    profile, slope = np.empty(_TILE), np.empty(_TILE)
+    amplitudes, squares, profile, slope = _scratch()
     for start in range(0, len(z2), _TILE):
         stop = min(start + _TILE, len(z2))
         tile_u, tile_z = _by_coordinate(u2, start, stop), _by_coordinate(z2, start, stop)
@@ -90,8 +105,7 @@ def _fill_part(
 def _gradient_part(
     part: Any, weights: Array, u: Array, z: Array, nu: float, grad_u: Array, grad_z: Array
 ) -> None:
-    amplitudes, squares = np.empty(_TILE), np.empty(_TILE)
-    profile, slope = np.empty(_TILE), np.empty(_TILE)
+    amplitudes, squares, profile, slope = _scratch()
     for start in range(0, len(z), _TILE):
         stop = min(start + _TILE, len(z))
         tile_u, tile_z = _by_coordinate(u, start, stop), _by_coordinate(z, start, stop)
@@ -108,11 +122,39 @@ def _gradient_part(
                 profile[width - 1] /= 2
             _pull(u[i], tile_u, profile, width, grad_u[part, i], tile_grad_u, False)
             _pull(z[i], tile_z, slope, width, grad_z[part, i], tile_grad_z, True)
-        for j in range(stop - start):
-            for k in range(u.shape[1]):
-                grad_u[part, start + j, k] += tile_grad_u[k, j]
-            for k in range(z.shape[1]):
-                grad_z[part, start + j, k] += tile_grad_z[k, j]
+        _add_by_row(grad_u[part], tile_grad_u, start, stop)
+        _add_by_row(grad_z[part], tile_grad_z, start, stop)
+
+
+@_inner
+def _product_part(part: Any, vector: Array, u: Array, z: Array, nu: float, totals: Array) -> None:
+    amplitudes, squares, profile, slope = _scratch()
+    for start in range(0, len(z), _TILE):
+        stop = min(start + _TILE, len(z))
+        tile_u, tile_z = _by_coordinate(u, start, stop), _by_coordinate(z, start, stop)
+        tile_vector, tile_total = _by_coordinate(vector, start, stop), np.zeros((1, _TILE))
+        for i in range(part + start, len(z), len(totals)):
+            width = min(stop, i + 1) - start
+            _compare(u[i], z[i], tile_u, tile_z, width, amplitudes, squares)
+            _profile(squares, width, nu, profile, slope)
+            for j in range(width):
+                profile[j] *= amplitudes[j]
+            if i < stop:
+                profile[width - 1] /= 2
+            _pull(vector[i], tile_vector, profile, width, totals[part, i], tile_total, False)
+        _add_by_row(totals[part], tile_total, start, stop)
+
+
+@_inner
+def _scratch() -> tuple[Array, Array, Array, Array]:
+    return np.empty(_TILE), np.empty(_TILE), np.empty(_TILE), np.empty(_TILE)
+
+
+@_inner
+def _add_by_row(rows: Array, tile: Array, start: int, stop: int) -> None:
+    for j in range(stop - start):
+        for k in range(rows.shape[1]):
+            rows[start + j, k] += tile[k, j]
 
 
 @_inner

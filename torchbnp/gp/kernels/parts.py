@@ -48,6 +48,12 @@ class Smooth(Part):
         prior = WeakPrior(0.5 * math.log(width), 1.5, degrees=4)
         add_hyperparameter(self, "log_lengthscale", prior, width)
 
+    def varied(self, smoothness: float, log_stretch: float = 0.0) -> "Smooth":
+        """A copy with this smoothness, and lengthscales ``exp(log_stretch)`` times as long."""
+        part = Smooth(len(self.log_lengthscale), smoothness)
+        part.log_lengthscale.data = self.log_lengthscale.detach() + log_stretch
+        return part
+
     def rows(self, z: Tensor) -> Rows:
         return Rows.stationary(z / self.log_lengthscale.exp(), self.smoothness)
 

@@ -6,15 +6,18 @@ far below the errors (Ober, Rasmussen and van der Wilk 2021).
 
 import math
 from copy import deepcopy
+from typing import Any, NamedTuple
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.constraints import Positive
+from gpytorch.kernels import Kernel, ScaleKernel
 from torch import nn
-from torch.distributions import Normal
 
 from torchbnp.gp.data import Data
 from torchbnp.gp.kernels.deep import DeepKernel
+from torchbnp.gp.noise import LearnedNoise
 from torchbnp.gp.posterior import Posterior
+from torchbnp.gp.predictive import normal
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.objective import log_posterior
 from torchbnp.gp.training.stages import Settings
@@ -24,7 +27,8 @@ _MOST_ROWS = 2048  # in a training batch, and in the validation set
 _LEAST_ROWS = 10
 _NETWORK_RATE, _HYPERPARAMETER_RATE = 0.005, 0.05
 _CHECK_EVERY = 5
-_PATIENCE = 10  # checks
+_PATIENCE = 50  # steps
+_PSEUDO_ROWS = 5  # well calibrated, so that a small validation set changes the variances little
 
 
 def network_parameters(kernel: Kernel) -> list[nn.Parameter]:
@@ -51,24 +55,46 @@ def fit_with_validation(process: Process, data: Data, settings: Settings) -> boo
     optimizer = torch.optim.Adam(
         [{"params": network, "lr": _NETWORK_RATE}, {"params": others, "lr": _HYPERPARAMETER_RATE}]
     )
-    best_score, best_state, best_step = -math.inf, deepcopy(modules.state_dict()), 0
+    best = _Checkpoint(-math.inf, 0, deepcopy(modules.state_dict()), 1.0)
+    amplitude = _amplitude(process)
     for step in range(1, settings.max_steps + 1):
         modules.train()
         batch = _sample(training, _MOST_ROWS, settings.generator)
         optimizer.zero_grad()
-        (-log_posterior(process, batch) / len(batch.y)).backward()
+        (-log_posterior(process, batch)[0] / len(batch.y)).backward()
         optimizer.step()
         if step % _CHECK_EVERY and step < settings.max_steps:
             continue
         modules.eval()
-        score = _log_likelihood(process, training.take(slice(_MOST_ROWS)), validation)
-        if score > best_score:
-            best_score, best_state, best_step = score, deepcopy(modules.state_dict()), step
-        if step - best_step >= _PATIENCE * _CHECK_EVERY:
+        score, inflation = _validate(process, batch, validation, may_inflate=amplitude is not None)
+        if score > best.score:
+            best = _Checkpoint(score, step, deepcopy(modules.state_dict()), inflation)
+        if step - best.step >= _PATIENCE:
             break
     optimizer.zero_grad()
-    modules.load_state_dict(best_state)
-    return step - best_step >= _PATIENCE * _CHECK_EVERY
+    modules.load_state_dict(best.state)
+    if amplitude is not None:
+        amplitude.outputscale = amplitude.outputscale.detach() * best.inflation
+        process.likelihood.noise = process.likelihood.noise.detach() * best.inflation
+    return step - best.step >= _PATIENCE
+
+
+class _Checkpoint(NamedTuple):
+    score: float
+    step: int
+    state: dict[str, Any]
+    inflation: float
+
+
+def _amplitude(process: Process) -> ScaleKernel | None:
+    """The kernel that scales the whole covariance, if both it and the noise are free to change."""
+    kernel = process.kernel
+    kernel = kernel.base_kernel if isinstance(kernel, DeepKernel) else kernel
+    noise = process.likelihood.noise_covar
+    if not isinstance(kernel, ScaleKernel) or not isinstance(noise, LearnedNoise):
+        return None
+    is_free = kernel.raw_outputscale.requires_grad and noise.log_noise.requires_grad
+    return kernel if is_free and type(kernel.raw_outputscale_constraint) is Positive else None
 
 
 def _sample(data: Data, size: int, generator: torch.Generator) -> Data:
@@ -76,7 +102,12 @@ def _sample(data: Data, size: int, generator: torch.Generator) -> Data:
 
 
 @torch.no_grad()
-def _log_likelihood(process: Process, training: Data, validation: Data) -> float:
+def _validate(
+    process: Process, training: Data, validation: Data, may_inflate: bool
+) -> tuple[float, float]:
+    """The mean log-likelihood, with all variances times the factor that suits best."""
     mean, variance, _ = Posterior.of(process, training).moments(validation.x, joint=False)
-    deviation = (variance + process.noise(validation)).sqrt()
-    return float(Normal(mean, deviation, validate_args=False).log_prob(validation.y).mean())
+    variance = variance + process.noise(validation)
+    squares = float(((validation.y - mean).square() / variance).sum())
+    inflation = (squares + _PSEUDO_ROWS) / (len(mean) + _PSEUDO_ROWS) if may_inflate else 1.0
+    return float(normal(mean, inflation * variance).log_prob(validation.y).mean()), inflation

@@ -1,6 +1,7 @@
 """What a fit maximises, as a function of one well-scaled vector."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,18 +9,22 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from torchbnp.gp.data import Data
-from torchbnp.gp.evidence import log_evidence, log_prior
-from torchbnp.gp.gram import EPSILON
+from torchbnp.gp.evidence import Evidence, log_prior
+from torchbnp.gp.gram import EPSILON, multiply
 from torchbnp.gp.mean import Level
 from torchbnp.gp.pairwise import sliceable
 from torchbnp.gp.process import Process
+from torchbnp.gp.rows import Term
+from torchbnp.ops.radial import Radial
+
+_NUDGE = 1e-3
 
 # What extreme hyperparameters can raise. Priors and our own factorisation raise ValueError.
 _FAILURES = (ValueError, NanError, NotPSDError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
-def log_posterior(process: Process, data: Data) -> Tensor:
-    """The log marginal likelihood, plus the hyperparameters' log prior.
+def log_posterior(process: Process, data: Data) -> tuple[Tensor, Evidence]:
+    """The log marginal likelihood plus the hyperparameters' log prior, and the former's workings.
 
     The noise is raised by the factorisation's rounding error, ``N ε`` times the mean variance,
     so that the surface stays smooth where the targets have no noise.
@@ -27,10 +32,10 @@ def log_posterior(process: Process, data: Data) -> Tensor:
     rows = sliceable(process.rows(data.x))
     rounding = len(rows) * EPSILON * rows.variance().detach().mean()
     noise = process.noise(data) + rounding
-    total = log_evidence(rows, noise, process.residual(data), allow_jitter=False)
+    evidence = Evidence(rows, noise, process.residual(data), allow_jitter=False)
     # An added term of a kernel, the inducing points' trace, is linear in its variance.
     added = sum(term.loss() for term in process.kernel.added_loss_terms()) * process.scale**2
-    return total + added + log_prior(*process.modules)
+    return evidence.value + added + log_prior(*process.modules), evidence
 
 
 class Objective:
@@ -40,6 +45,7 @@ class Objective:
         self.process, self.data = process, data
         self._axes = list({id(axis.parameter): axis for axis in _axes_of(process, data)}.values())
         self._sizes = [axis.parameter.numel() for axis in self._axes]
+        self._last: tuple[Tensor, Evidence] | None = None
 
     @property
     def size(self) -> int:
@@ -66,7 +72,7 @@ class Objective:
         """The value alone, for a third of the work; ``−inf`` where it cannot be computed."""
         self.write(point)
         try:
-            value = float(log_posterior(self.process, self.data))
+            value = float(log_posterior(self.process, self.data)[0])
         except _FAILURES:
             return -math.inf
         return value if math.isfinite(value) else -math.inf
@@ -74,8 +80,9 @@ class Objective:
     @torch.enable_grad()
     def evaluate(self, point: Tensor) -> tuple[float, Tensor]:
         """The value and its gradient. Raises ``ValueError`` where they cannot be computed."""
+        self._last = None  # free its matrix first
         pairs = self.write(point)
-        total = log_posterior(self.process, self.data)
+        total, evidence = log_posterior(self.process, self.data)
         parameters = [axis.parameter for axis in self._axes]
         grads = torch.autograd.grad(total, parameters, materialize_grads=True)
         chained = [
@@ -85,6 +92,7 @@ class Objective:
         value, gradient = total.item(), torch.cat([g.flatten() for g in chained]).cpu()
         if not math.isfinite(value + gradient.sum()):
             raise ValueError("the marginal likelihood, a prior or their gradient is not finite")
+        self._last = point, evidence
         return value, gradient
 
     def try_evaluate(self, point: Tensor) -> tuple[float, Tensor] | None:
@@ -92,6 +100,57 @@ class Objective:
             return self.evaluate(point)
         except _FAILURES:
             return None
+
+    @torch.no_grad()
+    def information(self, point: Tensor) -> Tensor:
+        """The average of the observed and expected information (Gilmour et al. 1995).
+
+        With ``Vₐ = ∂ₐC α`` and ``Mₐ = ∂ₐm``, it is ``VᵀC⁻¹V/2 + MᵀC⁻¹M``: nearly the likelihood's
+        negative Hessian, for ``O(N²)`` a parameter once the gradient has been taken there.
+        """
+        if self._last is None or not torch.equal(self._last[0], point):
+            self.evaluate(point)
+        assert self._last is not None
+        evidence, process, data = self._last[1], self.process, self.data
+        self.write(point)
+        terms = sliceable(process.rows(data.x)).terms
+        products = [multiply(term, evidence.alpha) for term in terms]
+        noise, residual = process.noise(data).clone(), process.residual(data)
+        slopes = residual.new_zeros(2, self.size, len(residual))
+        for place, owner in enumerate(self._nudges(point)):
+            if owner is process.mean:
+                slopes[1, place] = process.residual(data) - residual
+            elif owner is process.likelihood:
+                slopes[0, place] = (process.noise(data) - noise) * evidence.alpha
+            else:
+                nudged = sliceable(process.rows(data.x)).terms
+                for old, new, product in zip(terms, nudged, products, strict=True):
+                    if not _is_same(old, new):
+                        slopes[0, place] += multiply(new, evidence.alpha) - product
+        v, m = (slopes / _NUDGE).mT
+        return (v.mT @ evidence.solve(v) / 2 + m.mT @ evidence.solve(m)).cpu()
+
+    def release(self) -> None:
+        """Free the ``N x N`` array that is kept for :meth:`information`."""
+        self._last = None
+
+    def _nudges(self, point: Tensor) -> Iterator[nn.Module]:
+        """Step each coordinate in turn away from ``point``, and yield the module that it is of."""
+        for axis, piece in zip(self._axes, point.split(self._sizes), strict=True):
+            steps = _NUDGE * torch.eye(len(piece) + 1, dtype=torch.float64)[:, :-1]  # last: none
+            nudged = (piece + steps).to(axis.parameter.device).view(-1, *axis.parameter.shape)
+            *raws, original = axis.raw(nudged)
+            for raw in raws:
+                axis.parameter.data.copy_(raw)
+                yield axis.owner
+            axis.parameter.data.copy_(original)
+
+
+def _is_same(old: Term, new: Term) -> bool:
+    return all(
+        isinstance(a, Radial) and torch.equal(a[0], b[0]) and torch.equal(a[1], b[1])
+        for a, b in zip(old, new, strict=True)
+    )
 
 
 class _Axis(NamedTuple):
@@ -101,6 +160,7 @@ class _Axis(NamedTuple):
     magnitude that a user's units may need.
     """
 
+    owner: nn.Module
     parameter: nn.Parameter
     lower: Any = None
     unit: Tensor | None = None
@@ -127,11 +187,11 @@ def _axes_of(process: Process, data: Data) -> list[_Axis]:
             constraint = getattr(module.get_submodule(owner), f"{attribute}_constraint", None)
             if constraint is not None and constraint.enforced:
                 unbounded = constraint.upper_bound.isinf().all()
-                axes.append(_Axis(parameter, lower=constraint if unbounded else None))
+                axes.append(_Axis(module, parameter, lower=constraint if unbounded else None))
             elif module is process.mean and not isinstance(module, Level):
-                axes.append(_Axis(parameter, unit=_mean_unit(process, data, parameter)))
+                axes.append(_Axis(module, parameter, unit=_mean_unit(process, data, parameter)))
             else:
-                axes.append(_Axis(parameter))
+                axes.append(_Axis(module, parameter))
     return axes
 
 

@@ -3,10 +3,11 @@
 import math
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import InducingPointKernel, Kernel
 from torch import Tensor
 
 from torchbnp.gp.data import Data
+from torchbnp.gp.guards import in_mode
 from torchbnp.gp.kernels.deep import DeepKernel, perceptron
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.early_stopping import fit_with_validation, network_parameters
@@ -18,6 +19,8 @@ from torchbnp.gp.training.starts import starting_points
 NAMES = ("smooth", "auto", "spectral", "deep")
 
 _HIDDEN_WIDTHS = (64, 64, 8)
+# At first a kernel on features is nearly linear, so the network learns before it can memorise.
+_FEATURE_STRETCH = 8.0
 
 
 def named_kernel(name: str, x: Tensor) -> Kernel:
@@ -30,12 +33,20 @@ def named_kernel(name: str, x: Tensor) -> Kernel:
 @torch.enable_grad()
 def train(name: str | None, process: Process, data: Data, settings: Settings) -> bool:
     """Fit ``process`` in place, and say if it converged. ``name`` is None for a user's kernel."""
+    if data.noise is None:
+        data = data.without_copies()
     if name == "smooth":
-        return fit_smooth(process, data, settings).converged
+        return fit_smooth(process, data, settings)
     if name in ("auto", "spectral"):
         moves = structure_moves if name == "auto" else spectral_moves
-        return search(process, data, settings, moves).converged
-    starts = starting_points(process, data)
+        return search(process, data, settings, moves)
     if network_parameters(process.kernel):
+        starting_points(process, data, _FEATURE_STRETCH)
         return fit_with_validation(process, data, settings)
-    return fit_in_stages(process, data, starts, settings).converged
+    # A frozen network stays as it will be in predictions. Inducing points add their term only here.
+    with in_mode(process.modules, training=_has_inducing_points(process.kernel)):
+        return fit_in_stages(process, data, starting_points(process, data), settings)
+
+
+def _has_inducing_points(kernel: Kernel) -> bool:
+    return any(isinstance(part, InducingPointKernel) for part in kernel.modules())

@@ -6,27 +6,26 @@ posterior less half the log of the rows for each hyperparameter, as in the BIC.
 
 import math
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from typing import NamedTuple
 
 import torch
 
 from torchbnp.gp.data import Data
 from torchbnp.gp.gram import EPSILON, factorize
-from torchbnp.gp.kernels.composite import CompositeKernel, Summand
+from torchbnp.gp.kernels.composite import Summand
 from torchbnp.gp.kernels.parts import Cycle, Part, Periodic, Smooth, Trend, Wave
 from torchbnp.gp.process import Process
-from torchbnp.gp.training.lbfgs import Optimum, maximize
-from torchbnp.gp.training.objective import Objective
-from torchbnp.gp.training.smooth import fit_smooth, shrinkages
+from torchbnp.gp.training.candidate import Candidate
+from torchbnp.gp.training.scales import shrinkages
+from torchbnp.gp.training.smooth import choose_smoothness, first_climb
 from torchbnp.gp.training.spectrum import Peak, frequency_grid, peaks
-from torchbnp.gp.training.stages import Settings, fit_in_stages, subset
+from torchbnp.gp.training.stages import ROUGH, Settings, fit_in_stages, subset
+from torchbnp.ops.radial import SMOOTHNESSES
 
 _SEARCH_ROWS = 500
 _MOST_ROUNDS = 8
-_HEAT_STEPS = 8  # every move gets this many steps, and the finalists get the rest
+_HEAT_STEPS = 4  # every move gets this many steps, and the finalists get the rest
 _FINALISTS = 3
-_TOLERANCE = 0.1
 _PEAKS = 2
 
 
@@ -39,9 +38,7 @@ class Scene(NamedTuple):
     finest: float  # the log of the shortest lengthscale that the rows can show
 
     def smooth(self, smoothness: float, log_lengthscale: float) -> Smooth:
-        part = Smooth(self.width, smoothness)
-        part.log_lengthscale.data.add_(log_lengthscale)
-        return part
+        return Smooth(self.width).varied(smoothness, log_lengthscale)
 
 
 Moves = Callable[[Scene], Iterator[list[Summand]]]
@@ -79,12 +76,10 @@ def _variations(parts: list[Part], scene: Scene) -> Iterator[list[Part]]:
         yield rest
     else:
         yield [Trend(scene.width)]
-        for smoothness in {0.5: [1.5], 1.5: [0.5, 2.5], 2.5: [1.5, math.inf]}.get(
-            smooth.smoothness, [2.5]
-        ):
-            changed = deepcopy(smooth)
-            changed.smoothness = smoothness
-            yield [changed]
+        place = SMOOTHNESSES.index(smooth.smoothness)
+        for neighbour in SMOOTHNESSES[max(0, place - 1) : place + 2]:
+            if neighbour != smooth.smoothness:
+                yield [smooth.varied(neighbour)]
 
 
 def spectral_moves(scene: Scene) -> Iterator[list[Summand]]:
@@ -99,55 +94,38 @@ def spectral_moves(scene: Scene) -> Iterator[list[Summand]]:
         yield summands[:place] + summands[place + 1 :]
 
 
-def search(process: Process, data: Data, settings: Settings, moves: Moves) -> Optimum:
+def search(process: Process, data: Data, settings: Settings, moves: Moves) -> bool:
     """Grow the process's fresh smooth kernel on a subset, then fit the result to all rows."""
-    kernel: CompositeKernel = process.kernel
     sample = subset(data, _SEARCH_ROWS, settings.generator)
-    grids = [frequency_grid(column) for column in kernel.standardize(data.x).unbind(1)]
+    grids = [frequency_grid(column) for column in process.kernel.standardize(data.x).unbind(1)]
     finest = math.log(shrinkages(data.x)[-1])
-    rough = settings._replace(tolerance=_TOLERANCE)
-    optimum = fit_smooth(process, sample, rough, choose_smoothness=moves is structure_moves)
-    best = _Candidate(Objective(process, sample), optimum)
+    rough = settings._replace(tolerance=ROUGH)
+    heat = rough._replace(max_steps=min(_HEAT_STEPS, settings.max_steps))
+    best = first_climb(process, sample, rough)
+    if moves is structure_moves:
+        best, _ = choose_smoothness(best, rough, set())
     for _ in range(_MOST_ROUNDS):
-        found = _peaks(best.objective.process, sample, grids)
-        scene = Scene(list(best.objective.process.kernel.summands), data.x.shape[1], found, finest)
-        rival = _best_move(best, moves(scene), settings.max_steps)
-        if rival.score <= best.score:
+        scene = Scene(
+            best.summands(), data.x.shape[1], _peaks(best.process(), sample, grids), finest
+        )
+        entrants = [best.with_summands(summands) for summands in moves(scene)]
+        heats = sorted((entrant.climbed(heat) for entrant in entrants), key=_score, reverse=True)
+        rival = max((finalist.climbed(rough) for finalist in heats[:_FINALISTS]), key=_score)
+        if _score(rival) <= _score(best) + ROUGH:
             break
         best = rival
-        best.objective.write(best.optimum.point)
-    kernel.summands = best.objective.process.kernel.summands
-    return fit_in_stages(process, data, [best.optimum.point], settings, fitted_rows=len(sample.y))
+    process.kernel.summands = best.process().kernel.summands
+    return fit_in_stages(process, data, [best.optimum.point], settings, len(sample.y))
 
 
-class _Candidate(NamedTuple):
-    objective: Objective
-    optimum: Optimum
-
-    @property
-    def score(self) -> float:
-        rows = len(self.objective.data.y)
-        cycles = sum(isinstance(part, Cycle) for part in self.objective.process.kernel.modules())
-        # A frequency was picked from about as many as there are rows, so it costs more.
-        return self.optimum.value - (self.objective.size / 2 + cycles) * math.log(rows)
-
-    def climbed(self, max_steps: int) -> "_Candidate":
-        point = self.optimum.point
-        found = maximize(self.objective, point, tolerance=_TOLERANCE, max_steps=max_steps)
-        return self._replace(optimum=found)
-
-
-def _best_move(best: _Candidate, proposals: Iterator[list[Summand]], max_steps: int) -> _Candidate:
-    process, data = best.objective.process, best.objective.data
-    entrants = []
-    for summands in proposals:
-        kernel = CompositeKernel(process.kernel.centre, process.kernel.scale, deepcopy(summands))
-        objective = Objective(process._replace(kernel=kernel), data)
-        entrants.append(_Candidate(objective, Optimum(objective.read(), -math.inf, False)))
-    heats = [entrant.climbed(_HEAT_STEPS) for entrant in entrants]
-    heats.sort(key=lambda candidate: -candidate.score)
-    finals = [finalist.climbed(max_steps) for finalist in heats[:_FINALISTS]]
-    return max(finals, key=lambda candidate: candidate.score)
+def _score(candidate: Candidate) -> float:
+    kernel, size = candidate.objective.process.kernel, candidate.objective.size
+    # A plain trend is free: its weights are integrated out, so the evidence has charged for them.
+    trends = [s for s in kernel.summands if len(s.parts) == 1 and isinstance(s.parts[0], Trend)]
+    size -= sum(parameter.numel() for trend in trends[:1] for parameter in trend.parameters())
+    # A frequency was picked from about as many as there are rows, so it costs more.
+    cycles = sum(isinstance(part, Cycle) for part in kernel.modules())
+    return candidate.value - (size / 2 + cycles) * math.log(len(candidate.objective.data.y))
 
 
 @torch.no_grad()

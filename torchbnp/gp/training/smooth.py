@@ -1,48 +1,84 @@
-"""The default kernel: one Matérn or RBF part, with a lengthscale for each column."""
+"""The default kernel: a Matérn or RBF part, and a second part if the evidence asks for one."""
 
 import math
+from itertools import takewhile
 
-import torch
 from torch import Tensor
 
 from torchbnp.gp.data import Data, centre_and_scale
 from torchbnp.gp.kernels.composite import CompositeKernel, Summand
 from torchbnp.gp.kernels.parts import Smooth
 from torchbnp.gp.process import Process
-from torchbnp.gp.training.lbfgs import Optimum
-from torchbnp.gp.training.objective import Objective
-from torchbnp.gp.training.stages import Settings, fit_in_stages
-from torchbnp.ops.distance import squared_distances
+from torchbnp.gp.training.candidate import Candidate
+from torchbnp.gp.training.scales import shrinkages
+from torchbnp.gp.training.second_part import PAIRED, with_second_part
+from torchbnp.gp.training.stages import CHEAP_ROWS, ROUGH, Settings, stages
+from torchbnp.ops.radial import SMOOTHNESSES
 
-_RUNG = 4.0
-_MOST_RUNGS = 12
+_DECISIVE = 2.0  # nats: a smoothness that trails by more on a subset is not tried on more rows
+_LEAST_PRICE = 0.4  # nats for a hyperparameter on a small subset; chance alone gives about this
 
 
 def smooth_kernel(x: Tensor, smoothness: float = 2.5) -> CompositeKernel:
     return CompositeKernel(*centre_and_scale(x), [Summand(Smooth(x.shape[1], smoothness))])
 
 
-def fit_smooth(
-    process: Process, data: Data, settings: Settings, choose_smoothness: bool = True
-) -> Optimum:
-    """Fit a process whose kernel is a fresh :func:`smooth_kernel`."""
-    smooth = process.kernel.summands[0].parts[0]
-    objective, broad = Objective(process, data), smooth.log_lengthscale.detach().clone()
-    starts = []
+def fit_smooth(process: Process, data: Data, settings: Settings) -> bool:
+    """Fit a process whose kernel is a fresh :func:`smooth_kernel`. Says if it converged."""
+    rough = settings._replace(tolerance=max(ROUGH, settings.tolerance))
+    is_cheap = len(data.y) <= CHEAP_ROWS
+    best, beaten = None, set[float]()
+    for sample, stage in stages(data, settings):
+        if best is None:
+            plain = first_climb(process, sample, stage)
+        else:
+            plain = Candidate.of(best.process(), sample).climbed(stage)
+        best, beaten = choose_smoothness(plain, rough, beaten)
+        share = len(sample.y) / len(data.y)
+        if len(best.summands()) > 1 or not (is_cheap or share < 1):
+            continue
+        if (double := with_second_part(plain, best, rough, is_cheap)) is not None:
+            double, beaten_there = choose_smoothness(double, rough, set(SMOOTHNESSES) - set(PAIRED))
+            # As in Akaike's criterion, each further hyperparameter must earn a nat on all rows.
+            price = double.objective.size - best.objective.size
+            if double.value - best.value > price * max(share, _LEAST_PRICE):
+                best, beaten = double, beaten_there
+    assert best is not None
+    if best is not plain:
+        best = best.climbed(settings)
+    process.kernel.summands = best.process().kernel.summands
+    return best.optimum.converged
+
+
+def first_climb(process: Process, data: Data, settings: Settings) -> Candidate:
+    """Optimise a fresh :func:`smooth_kernel`, from whichever lengthscales promise most."""
+    candidate = Candidate.of(process, data)
+    log_lengthscale = process.kernel.summands[0].parts[0].log_lengthscale
+    broad, starts = log_lengthscale.detach().clone(), []
     for shrinkage in shrinkages(data.x):
-        smooth.log_lengthscale.data.copy_(broad + math.log(shrinkage))
-        starts.append(objective.read())
-    return fit_in_stages(process, data, starts, settings, smooth if choose_smoothness else None)
+        log_lengthscale.data.copy_(broad + math.log(shrinkage))
+        starts.append(candidate.objective.read())
+    return candidate.climbed(settings, starts=starts)
 
 
-def shrinkages(x: Tensor) -> list[float]:
-    """Lengthscales to start from, as fractions of the data's spread: 1, down to the rows' spacing.
+def choose_smoothness(
+    best: Candidate, settings: Settings, beaten: set[float]
+) -> tuple[Candidate, set[float]]:
+    """Step the first part's smoothness, either way, for as long as the evidence rises.
 
-    The evidence often has one optimum that calls the fine structure noise, and one that fits it.
+    Skips those in ``beaten``, and returns it with any more that lost decisively.
     """
-    z = x / centre_and_scale(x)[1] / math.sqrt(x.shape[1])
-    squares = squared_distances(z[:: max(1, len(z) // 32)], z)
-    spacing = float(torch.where(squares > 0, squares, 1.0).amin(1).median().sqrt())
-    depth = max(0.0, -math.log(2 * spacing))
-    rungs = min(_MOST_RUNGS, int(depth / math.log(_RUNG)))
-    return [math.exp(-depth * rung / max(1, rungs)) for rung in range(rungs + 1)]
+    first = best.summands()[0].parts[0].smoothness
+    place, values = SMOOTHNESSES.index(first), {first: best.value}
+    for onward in (SMOOTHNESSES[place + 1 :], SMOOTHNESSES[:place][::-1]):
+        for smoothness in takewhile(lambda s: s not in beaten, onward):
+            rival = best.with_summands(best.summands())
+            rival.summands()[0].parts[0].smoothness = smoothness
+            rival = rival.climbed(settings, to_beat=best.value)
+            values[smoothness] = rival.optimum.reach
+            if rival.value <= best.value:
+                break
+            best = rival
+        if best.value > values[first]:
+            break
+    return best, beaten | {s for s, value in values.items() if value < best.value - _DECISIVE}

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from torchbnp.gp.data import Data, centre_and_scale
 from torchbnp.gp.expansion import active_columns
+from torchbnp.gp.guards import in_mode
 from torchbnp.gp.kernels.deep import DeepKernel
 from torchbnp.gp.kernels.variance import VarianceKernel
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.objective import Objective
-from torchbnp.gp.training.smooth import shrinkages
+from torchbnp.gp.training.scales import shrinkages
 from torchbnp.gp.training.spectrum import Peak, frequency_grid, peaks
 
 _DISTANCE_KERNELS = (
@@ -29,14 +30,19 @@ _DISTANCE_KERNELS = (
 
 
 @torch.no_grad()
-def starting_points(process: Process, data: Data) -> list[Tensor]:
-    """Initialise the process, and return it as points, with ever shorter lengthscales."""
+def starting_points(process: Process, data: Data, stretch: float = 1.0) -> list[Tensor]:
+    """Initialise the process, with lengthscales ``stretch`` times the spread of their inputs.
+
+    Returns that point, after others whose lengthscales are shorter.
+    """
     _start_mean(process.mean, data)
     residual = process.residual(data) / process.scale
     unset = []
-    for kernel, x in kernels_with_inputs(process.kernel, data.x):
+    with in_mode([process.kernel], training=False):
+        parts = list(kernels_with_inputs(process.kernel, data.x))
+    for kernel, x in parts:
         if isinstance(kernel, _DISTANCE_KERNELS) and _is_unset(kernel.raw_lengthscale):
-            spread = centre_and_scale(x)[1] * math.sqrt(x.shape[1])
+            spread = stretch * centre_and_scale(x)[1] * math.sqrt(x.shape[1])
             unset.append((kernel, spread if kernel.ard_num_dims else spread.mean()))
         else:
             _start_kernel(kernel, x, residual)
@@ -108,7 +114,9 @@ def _strongest(column: Tensor, residual: Tensor, count: int) -> list[Peak]:
     powers = torch.stack([z**0, z, z**2], dim=1)
     detrended = residual - powers @ _least_squares(powers, residual)
     found = peaks(column - centre, detrended, frequency_grid(column), count)
-    return found + [Peak(0.0, k / (4 * float(scale)), 0.1) for k in range(1, count - len(found) + 1)]
+    return found + [
+        Peak(0.0, k / (4 * float(scale)), 0.1) for k in range(1, count - len(found) + 1)
+    ]
 
 
 def _least_squares(features: Tensor, targets: Tensor) -> Tensor:
@@ -121,7 +129,10 @@ def _is_unset(raw: Tensor) -> bool:
 
 def _set(module: torch.nn.Module, name: str, value: Tensor) -> None:
     """Give a GPyTorch hyperparameter this value, wherever its constraint and priors allow."""
-    raw, constraint = getattr(module, f"raw_{name}"), getattr(module, f"raw_{name}_constraint", None)
+    raw, constraint = (
+        getattr(module, f"raw_{name}"),
+        getattr(module, f"raw_{name}_constraint", None),
+    )
     wanted = value if constraint is None else constraint.inverse_transform(value)
     allowed = wanted.isfinite()
     if (prior := getattr(module, f"{name}_prior", None)) is not None:
