@@ -27,7 +27,7 @@ def cheapest_chain(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
         return torch.stack([first, last])
     with torch.no_grad():
         if len(costs) == 2:
-            middle = _cheapest_middle(first, last, costs[0] / costs[1])[None]
+            middle = _cheapest_middle(first, last, costs[0] / costs[1], _TOLERANCE)[None]
         else:
             middle = _cheapest_middles(first, last, costs)
     chain = torch.cat([first[None], middle, last[None]])
@@ -38,7 +38,7 @@ def cheapest_chain(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
     return chain
 
 
-def _cheapest_middle(first: Tensor, last: Tensor, ratio: Tensor) -> Tensor:
+def _cheapest_middle(first: Tensor, last: Tensor, ratio: Tensor, tolerance: float) -> Tensor:
     """The ``ν`` that minimises ``c H(p | ν) + H(ν | q)``.
 
     With ``y = log(c·p/ν)``, the minimum has ``y + exp(y) = log(c·p/q) + λ`` at each atom, and the
@@ -59,7 +59,7 @@ def _cheapest_middle(first: Tensor, last: Tensor, ratio: Tensor) -> Tensor:
         target += shift
         y += step
         size = step.abs_().max()
-        if size < _TOLERANCE:
+        if size < tolerance:
             return (scaled - y).log_softmax(-1)
         if size > 1:  # it may have overshot: keep ν ≤ 1, and y below two bounds on its root
             target += (scaled + scaled.exp() - target).amax(-1, keepdim=True).clamp_(min=0)
@@ -73,7 +73,7 @@ def _cheapest_middles(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
     steps = 1 / costs
     behind, ahead = steps.cumsum(0)[:-1], steps.flip(0).cumsum(0).flip(0)[1:]
     line = torch.logaddexp(first + ahead.log(), last + behind.log()).log_softmax(-1)
-    result = torch.cat([first[None], line, last[None]])
+    result = _sweep(torch.cat([first[None], line, last[None]]), costs, tolerance=0.5)
     rows, chain = torch.arange(len(first), device=first.device), result
     size = torch.full_like(first[:, 0], torch.inf)
     for _ in range(_MOST_STEPS):
@@ -102,9 +102,14 @@ def _cautious_move(chain: Tensor, step: Tensor, costs: Tensor) -> Tensor:
         chain[:, rows[good]] = trial[:, good]
         if not len(rows := rows[~good]):
             break
+    return _sweep(chain, costs, _TOLERANCE)
+
+
+def _sweep(chain: Tensor, costs: Tensor, tolerance: float) -> Tensor:
+    """Minimise each middle measure in turn, in place."""
     for level in range(1, len(costs)):
         ratio = costs[level - 1] / costs[level]
-        chain[level] = _cheapest_middle(chain[level - 1], chain[level + 1], ratio)
+        chain[level] = _cheapest_middle(chain[level - 1], chain[level + 1], ratio, tolerance)
     return chain
 
 
