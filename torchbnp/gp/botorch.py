@@ -28,7 +28,7 @@ class BoTorchModel(GPyTorchModel):
     def batch_shape(self) -> torch.Size:
         return torch.Size()
 
-    def posterior(
+    def posterior(  # type: ignore[override]  # the signature of botorch.models.model.Model
         self,
         X: Tensor,
         output_indices: list[int] | None = None,

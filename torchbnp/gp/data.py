@@ -59,7 +59,7 @@ def read_outputs(x: Tensor, y: Any, noise_variance: Any, outputs: int | None = N
     targets = as_table(y, "y", width=outputs, allow_nan=True).values.to(x.device, torch.float64)
     if len(targets) != len(x):
         raise ValueError(f"x has {len(x)} rows, but y has {len(targets)}")
-    noises = read_noise(noise_variance, *targets.shape, x.device, needed=~targets.isnan())
+    noises = read_noise(noise_variance, len(x), targets.shape[1], x.device, ~targets.isnan())
     return [Data(x, *pair) for pair in zip(targets.unbind(1), noises, strict=True)]
 
 

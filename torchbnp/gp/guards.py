@@ -45,6 +45,23 @@ def in_mode(roots: Iterable[nn.Module], training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def differentiating_only(x: Tensor, root: nn.Module) -> Iterator[None]:
+    """Track gradients to ``x``, if it wants them, and none to the parameters of ``root``."""
+    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    frozen = (
+        [p.requires_grad_(False) for p in root.parameters() if p.requires_grad]
+        if is_tracked
+        else []
+    )
+    try:
+        with torch.set_grad_enabled(is_tracked):
+            yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_()
+
+
+@contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the generators that networks draw on, and put them back afterwards."""
     devices = [device] if device.type == "cuda" else []

@@ -13,8 +13,9 @@ from gpytorch.means import Mean
 from torch import Tensor, nn
 
 from torchbnp.gp import saved
-from torchbnp.gp.adoption import adopt, require_one_output
-from torchbnp.gp.data import Data, centre_and_scale
+from torchbnp.gp.adoption import adopt, require_suitable
+from torchbnp.gp.data import Data, centre_and_scale, read_outputs
+from torchbnp.gp.gram import require_matrices
 from torchbnp.gp.guards import Fingerprint, in_mode, keeping_dtype, seeded, undone_on_failure
 from torchbnp.gp.kernels.deep import DeepKernel
 from torchbnp.gp.mean import Level
@@ -23,8 +24,10 @@ from torchbnp.gp.posterior import Posterior
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.recipes import NAMES, named_kernel
 from torchbnp.gp.training.starts import kernels_with_inputs
-from torchbnp.inputs import Columns, NotFittedError
+from torchbnp.inputs import Columns, NotFittedError, as_table
 from torchbnp.state import check_stamp, stamp
+
+_NO_DATA = "this GPRegression has no data: call fit or condition first"
 
 
 class GPState(gpytorch.models.ExactGP):
@@ -80,21 +83,74 @@ class GPState(gpytorch.models.ExactGP):
 
     @property
     def _process(self) -> Process:
-        if self.outputs:
-            raise ValueError(
-                f"this model has {len(self.outputs)} outputs; take one from its .outputs first"
-            )
+        self._require_one_output()
         if self.covar_module is None:
             raise NotFittedError("the kernel is built from the data: call fit or condition first")
         return Process(self.mean_module, self.covar_module, self.likelihood, self.target_scale)
 
     @property
     def _data(self) -> Data:
+        self._require_one_output()
         if self.train_inputs is None:
-            raise NotFittedError("this GPRegression has no data: call fit or condition first")
+            raise NotFittedError(_NO_DATA)
         noise = self.likelihood.noise_covar
         known = noise.noise if isinstance(noise, KnownNoise) else None
         return Data(self.train_inputs[0], self.train_targets, known)
+
+    def _require_one_output(self) -> None:
+        if self.outputs:
+            raise ValueError(
+                f"this model has {len(self.outputs)} outputs; take one from its .outputs first"
+            )
+
+    def _inputs(self, x: Any, needs_data: bool = True) -> Tensor:
+        if needs_data and self._width is None:
+            raise NotFittedError(_NO_DATA)
+        table = as_table(x, width=self._width, columns=self.columns)
+        return table.values.to(self.target_scale.device, torch.float64)
+
+    def _batched_inputs(self, x: Any) -> Tensor:
+        if isinstance(x, Tensor) and x.ndim > 2:
+            return self._inputs(x.flatten(end_dim=-2), needs_data=False).view(x.shape)
+        return self._inputs(x, needs_data=False)
+
+    def _take(self, x: Any, y: Any, noise_variance: Any, afresh: bool, seed: int) -> None:
+        """Check and store the data; ``afresh``, the model also takes its shape and units."""
+        if afresh:
+            inputs, self.columns = as_table(x)
+            self.to(self.target_scale.device if inputs.is_cpu else inputs.device)
+            inputs = inputs.to(self.target_scale.device, torch.float64)
+        else:
+            inputs = self._inputs(x)
+        with torch.no_grad():
+            outputs = read_outputs(inputs, y, noise_variance, None if afresh else len(self._each))
+            require_matrices(len(outputs) + 0.25, len(inputs), inputs.device)
+            if afresh:
+                self.converged = None
+                self._split(len(outputs))
+            for place, (gp, data) in enumerate(zip(self._each, outputs, strict=True)):
+                gp._observed = ~data.y.isnan().cpu()
+                if not gp._observed.any():
+                    raise ValueError(f"y is missing (NaN) in every row of column {place}")
+                gp._set_data(data.observed() if afresh else gp._with_noise(data))
+                if afresh:
+                    with seeded(seed, inputs.device):
+                        gp._calibrate()
+
+    def _with_noise(self, data: Data) -> Data:
+        """The observed rows of new data, with the known noise that they have or inherit."""
+        if data.noise is None and self.train_inputs is not None:
+            if self._data.has_row_noise:
+                raise ValueError("this model knows each row's noise, so pass noise_variance too")
+            data = data._replace(noise=self._data.noise)
+        return data.observed()
+
+    def _factorize(self) -> list[Posterior]:
+        posteriors = []
+        for gp in self._each:
+            with gp._conditioned() as posterior:
+                posteriors.append(posterior)
+        return posteriors
 
     def _set_data(self, data: Data) -> None:
         if data.noise is not None and "likelihood" in self._own:
@@ -113,7 +169,7 @@ class GPState(gpytorch.models.ExactGP):
     @torch.no_grad()
     def _calibrate(self) -> None:
         """Take the units from the data, and start the built-in modules afresh."""
-        x, y, _ = data = self._data
+        x, y, _ = self._data
         centre, scale = centre_and_scale(y)
         if not 1e-100 < scale < 1e100:
             raise ValueError(f"y is of size {float(scale):.3g}, too extreme to square; rescale it")
@@ -125,11 +181,11 @@ class GPState(gpytorch.models.ExactGP):
         self.target_scale = scale.clone() if is_scaled else torch.ones_like(scale)
         if self._kernel_name is not None:
             self.covar_module = named_kernel(self._kernel_name, x)
-        require_one_output(self.covar_module, x)
         with in_mode([self.covar_module], training=False):
-            for kernel, inputs in kernels_with_inputs(self.covar_module, data.x):
+            for kernel, inputs in kernels_with_inputs(self.covar_module, x):
                 if isinstance(kernel, DeepKernel):
                     kernel.calibrate(inputs)
+            require_suitable(self.covar_module, x)
 
     def _split(self, count: int) -> None:
         """Hold fresh models for ``count`` outputs, or none if there is one."""
@@ -192,10 +248,9 @@ class GPState(gpytorch.models.ExactGP):
             with seeded(0, device):
                 self.covar_module = saved.kernel_from_layout(state["kernel_layout"]).to(device)
         if state["data"] is not None:
-            held = {
-                k: v if v is None else v.to(device, copy=True) for k, v in state["data"].items()
-            }
-            self._set_data(Data(**held))
+            x, y, noise = (state["data"][name] for name in ("x", "y", "noise"))
+            x, y = x.to(device, copy=True), y.to(device, copy=True)
+            self._set_data(Data(x, y, noise if noise is None else noise.to(device, copy=True)))
             self._observed = state["observed"].cpu()
         else:
             self._learn_noise()

@@ -30,5 +30,5 @@ def multivariate_normal(mean: Tensor, covariance: Tensor, prior: Tensor) -> Mult
     if info.any():
         raise NotPositiveDefiniteError("the kernel is not positive definite at the new inputs")
     joint = MultivariateNormal(mean, scale_tril=factor, validate_args=False)
-    joint.covariance_matrix = covariance  # type: ignore[method-assign]
+    joint.covariance_matrix = covariance
     return joint

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbnp.gp.data import Data
 from torchbnp.gp.expansion import RowKernel, expand, origin_of
+from torchbnp.gp.pairwise import sliceable
 from torchbnp.gp.rows import Rows
 
 
@@ -37,7 +38,7 @@ class Process(NamedTuple):
         return expand(self.kernel, x, origin_of(x) if origin is None else origin).scaled(self.scale)
 
     def moments(self, x: Tensor, joint: bool) -> Moments:
-        rows = self.rows(x)
+        rows = sliceable(self.rows(x))
         variance = rows.variance()
         return Moments(self.mean(x).clone(), rows.covariance(rows) if joint else variance, variance)
 

@@ -12,18 +12,17 @@ from torch.distributions import MultivariateNormal, Normal
 
 from torchbnp.gp.data import Data, read_noise, read_outputs
 from torchbnp.gp.evidence import Evidence
-from torchbnp.gp.gram import require_matrices
-from torchbnp.gp.guards import in_mode, seeded, undone_on_failure
-from torchbnp.gp.kernels.composite import CompositeKernel
+from torchbnp.gp.guards import differentiating_only, in_mode, seeded, undone_on_failure
 from torchbnp.gp.model import GPState
 from torchbnp.gp.noise import KnownNoise
 from torchbnp.gp.posterior import Posterior
 from torchbnp.gp.predictive import multivariate_normal, normal
 from torchbnp.gp.process import Moments, ProcessKernel
+from torchbnp.gp.summary import summary
 from torchbnp.gp.training.recipes import train
 from torchbnp.gp.training.stages import Settings
 from torchbnp.gp.weights import weight_posterior
-from torchbnp.inputs import as_count, as_table
+from torchbnp.inputs import as_count
 from torchbnp.memory import require_memory
 
 
@@ -119,7 +118,7 @@ class GPRegression(GPState):
     def predict(
         self, x: Any, *, noise: bool = True, joint: bool = False, noise_variance: Any = None
     ) -> Normal | MultivariateNormal:
-        """The distribution of new targets at ``M`` inputs. Gradients reach an ``x`` that wants them.
+        """The distribution of new targets at ``M`` inputs. It is differentiable in ``x``.
 
         Args:
             x: ``M x D`` inputs.
@@ -223,7 +222,7 @@ class GPRegression(GPState):
         """GPyTorch's form of the joint posterior at ``... x M x D`` inputs, in either mode."""
         inputs = self._batched_inputs(x)
         _require_joint(inputs)
-        with torch.set_grad_enabled(_is_tracked(inputs)):
+        with differentiating_only(inputs, self):
             mean, covariance, _ = self._moments(inputs, joint=True, prior=False)
             if noise:
                 covariance.diagonal(dim1=-2, dim2=-1).add_(self._new_noise())
@@ -248,56 +247,7 @@ class GPRegression(GPState):
             return "GPRegression, without data"
         if self.outputs:
             return "\n".join(f"Output {place}: {gp}" for place, gp in enumerate(self.outputs))
-        data, kernel, scale = self._data, self.covar_module, float(self.target_scale)
-        if isinstance(kernel, CompositeKernel):
-            lines = kernel.describe(scale, self.columns or [f"x{d}" for d in range(self._width)])
-        else:
-            lines = [f"{scale:.3g}² × {type(kernel).__name__}"]
-        deviation = self._process.noise(data).detach().mean().sqrt()
-        noise = f"{deviation:.3g}² × noise" + (", on average" if data.has_row_noise else "")
-        return f"GPRegression on {len(data.y):,} rows\n    " + "\n  + ".join([*lines, noise])
-
-    def _inputs(self, x: Any, needs_data: bool = True) -> Tensor:
-        if needs_data:
-            self._each[0]._data  # noqa: B018 (raises NotFittedError)
-        table = as_table(x, width=self._width, columns=self.columns)
-        return table.values.to(self.target_scale.device, torch.float64)
-
-    def _batched_inputs(self, x: Any) -> Tensor:
-        if isinstance(x, Tensor) and x.ndim > 2:
-            return self._inputs(x.flatten(end_dim=-2), needs_data=False).view(x.shape)
-        return self._inputs(x, needs_data=False)
-
-    def _take(self, x: Any, y: Any, noise_variance: Any, afresh: bool, seed: int) -> None:
-        """Check and store the data; ``afresh``, the model also takes its shape and units."""
-        if afresh:
-            inputs, self.columns = as_table(x)
-            self.to(self.target_scale.device if inputs.is_cpu else inputs.device)
-            inputs = inputs.to(self.target_scale.device, torch.float64)
-        else:
-            inputs = self._inputs(x)
-        with torch.no_grad():
-            outputs = read_outputs(inputs, y, noise_variance, None if afresh else len(self._each))
-            require_matrices(len(outputs) + 0.25, len(inputs), inputs.device)
-            if afresh:
-                self.converged = None
-                self._split(len(outputs))
-            for place, (gp, data) in enumerate(zip(self._each, outputs, strict=True)):
-                gp._observed = ~data.y.isnan().cpu()
-                if not gp._observed.any():
-                    raise ValueError(f"y is missing (NaN) in every row of column {place}")
-                gp._set_data(data.observed() if afresh else gp._with_noise(data))
-                if afresh:
-                    with seeded(seed, inputs.device):
-                        gp._calibrate()
-
-    def _with_noise(self, data: Data) -> Data:
-        """The observed rows of new data, with the known noise that they have or inherit."""
-        if data.noise is None and self.train_inputs is not None:
-            if self._data.has_row_noise:
-                raise ValueError("this model knows each row's noise, so pass noise_variance too")
-            data = data._replace(noise=self._data.noise)
-        return data.observed()
+        return summary(self._process, self._data, self.columns)
 
     def _extended(self, more: Data) -> Posterior:
         if more.noise is not None and self._data.noise is None:
@@ -305,13 +255,6 @@ class GPRegression(GPState):
         more = self._with_noise(more)
         with self._conditioned() as posterior:
             return posterior.extended(more) if len(more.y) else posterior
-
-    def _factorize(self) -> list[Posterior]:
-        posteriors = []
-        for gp in self._each:
-            with gp._conditioned() as posterior:
-                posteriors.append(posterior)
-        return posteriors
 
     def _distribution(
         self, x: Tensor, noise: bool, joint: bool, noise_variance: Any = None, prior: bool = False
@@ -325,7 +268,7 @@ class GPRegression(GPState):
         if joint:
             _require_joint(x, len(each))
         results = []
-        with torch.set_grad_enabled(_is_tracked(x)):
+        with differentiating_only(x, self):
             for gp, given in zip(each, noises, strict=True):
                 mean, spread, prior_variance = gp._moments(x, joint, prior)
                 if noise:
@@ -352,10 +295,6 @@ class GPRegression(GPState):
 
     def _stack(self, results: Any, dim: int) -> Tensor:
         return torch.stack(list(results), dim) if self.outputs else results[0]
-
-
-def _is_tracked(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
 
 
 def _require_joint(x: Tensor, outputs: int = 1) -> None:

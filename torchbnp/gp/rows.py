@@ -17,6 +17,8 @@ from torch import Tensor
 
 from torchbnp.ops.radial import Radial, radial_covariance
 
+_VARIANCE_ROWS = 256  # at a time, since a kernel may ignore ``diag`` and return its whole matrix
+
 
 class Called(NamedTuple):
     """A factor known only by calling ``kernel.forward`` on its ``... x N x D`` inputs."""
@@ -104,7 +106,7 @@ class Rows:
         return [field for field in fields if isinstance(field, Tensor)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
-        def changed(factor: Factor) -> Factor:
+        def changed(factor: Any) -> Factor:
             return factor._make(change(f) if isinstance(f, Tensor) else f for f in factor)
 
         return Rows(tuple(tuple(map(changed, term)) for term in self.terms))
@@ -124,9 +126,11 @@ def _covariance(a: Any, b: Any) -> Tensor:
 def _variance(factor: Factor) -> Tensor:
     if isinstance(factor, Radial):
         return factor.amplitude.square().sum(-1)
-    values = to_dense(factor.kernel.forward(factor.inputs, factor.inputs, diag=True))
-    ignored_diag = values.ndim == factor.inputs.ndim
-    return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
+    pieces = []
+    for inputs in factor.inputs.split(_VARIANCE_ROWS, dim=-2):
+        values = to_dense(factor.kernel.forward(inputs, inputs, diag=True))
+        pieces.append(values.diagonal(dim1=-2, dim2=-1) if values.ndim == inputs.ndim else values)
+    return torch.cat(pieces, dim=-1)
 
 
 def _scaled(term: Term, deviation: Tensor) -> Term:

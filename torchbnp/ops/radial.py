@@ -20,11 +20,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbnp.ops.cholesky import LEAST_FUSED_ROWS
 from torchbnp.ops.distance import root, squared_distances
 
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 
-_LEAST_FUSED_ROWS = 100  # below this, a whole fit takes less time than loading Numba does
 _MOST_FUSED_AMPLITUDES = 16  # beyond this, a matrix product is faster
 
 
@@ -65,7 +65,7 @@ def plain_radial_covariance(a: Radial, b: Radial) -> Tensor:
 def is_fused(rows: Radial) -> bool:
     """Whether the fused functions below take these rows."""
     *batch, count, rank = rows.amplitude.shape
-    suits = not batch and count >= _LEAST_FUSED_ROWS and rank <= _MOST_FUSED_AMPLITUDES
+    suits = not batch and count >= LEAST_FUSED_ROWS and rank <= _MOST_FUSED_AMPLITUDES
     return suits and rows.amplitude.is_cpu
 
 

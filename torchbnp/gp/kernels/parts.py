@@ -79,7 +79,7 @@ class Trend(Part):
         return Rows.linear(torch.nn.functional.pad(z * self.log_slope.exp(), (1, 0), value=1.0))
 
     def describe(self, scale: Tensor, columns: Sequence[str]) -> str:
-        return f"Trend(run {_by_column(scale / self.log_slope.exp(), columns)})"
+        return f"Trend(lengthscale {_by_column(scale / self.log_slope.exp(), columns)})"
 
 
 class Cycle(Part):

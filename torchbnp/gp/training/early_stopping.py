@@ -33,7 +33,7 @@ _PSEUDO_ROWS = 5  # well calibrated, so that a small validation set changes the 
 
 def network_parameters(kernel: Kernel) -> list[nn.Parameter]:
     """The trainable weights of the kernel's networks, be it a ``DeepKernel`` or a user's own."""
-    found = []
+    found: list[nn.Parameter] = []
     for module in kernel.modules():
         if isinstance(module, DeepKernel):
             found += module.network.parameters()
@@ -75,7 +75,7 @@ def fit_with_validation(process: Process, data: Data, settings: Settings) -> boo
     modules.load_state_dict(best.state)
     if amplitude is not None:
         amplitude.outputscale = amplitude.outputscale.detach() * best.inflation
-        process.likelihood.noise = process.likelihood.noise.detach() * best.inflation
+        process.likelihood.noise_covar.log_noise.data.add_(math.log(best.inflation))
     return step - best.step >= _PATIENCE
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from torchbnp.ops.radial import Radial
 _NUDGE = 1e-3
 
 # What extreme hyperparameters can raise. Priors and our own factorisation raise ValueError.
-_FAILURES = (ValueError, NanError, NotPSDError, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
+_FAILURES = (ValueError, NanError, NotPSDError, torch.linalg.LinAlgError)
 
 
 def log_posterior(process: Process, data: Data) -> tuple[Tensor, Evidence]:
@@ -50,6 +51,12 @@ class Objective:
     @property
     def size(self) -> int:
         return sum(self._sizes)
+
+    def on(self, data: Data) -> "Objective":
+        """The same function of the same coordinates, on other rows."""
+        other = copy(self)
+        other.data, other._last = data, None
+        return other
 
     @torch.no_grad()
     def read(self) -> Tensor:

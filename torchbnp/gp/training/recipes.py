@@ -14,7 +14,7 @@ from torchbnp.gp.training.early_stopping import fit_with_validation, network_par
 from torchbnp.gp.training.search import search, spectral_moves, structure_moves
 from torchbnp.gp.training.smooth import fit_smooth, smooth_kernel
 from torchbnp.gp.training.stages import Settings, fit_in_stages
-from torchbnp.gp.training.starts import starting_points
+from torchbnp.gp.training.starts import start_mean, starting_points
 
 NAMES = ("smooth", "auto", "spectral", "deep")
 
@@ -35,6 +35,7 @@ def train(name: str | None, process: Process, data: Data, settings: Settings) ->
     """Fit ``process`` in place, and say if it converged. ``name`` is None for a user's kernel."""
     if data.noise is None:
         data = data.without_copies()
+    start_mean(process.mean, data)
     if name == "smooth":
         return fit_smooth(process, data, settings)
     if name in ("auto", "spectral"):

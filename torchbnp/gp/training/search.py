@@ -115,7 +115,7 @@ def search(process: Process, data: Data, settings: Settings, moves: Moves) -> bo
             break
         best = rival
     process.kernel.summands = best.process().kernel.summands
-    return fit_in_stages(process, data, [best.optimum.point], settings, len(sample.y))
+    return fit_in_stages(process, data, [], settings, len(sample.y))
 
 
 def _score(candidate: Candidate) -> float:

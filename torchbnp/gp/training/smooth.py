@@ -10,7 +10,7 @@ from torchbnp.gp.kernels.composite import CompositeKernel, Summand
 from torchbnp.gp.kernels.parts import Smooth
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.candidate import Candidate
-from torchbnp.gp.training.scales import shrinkages
+from torchbnp.gp.training.scales import clump_steps, shrinkages
 from torchbnp.gp.training.second_part import PAIRED, with_second_part
 from torchbnp.gp.training.stages import CHEAP_ROWS, ROUGH, Settings, stages
 from torchbnp.ops.radial import SMOOTHNESSES
@@ -55,8 +55,8 @@ def first_climb(process: Process, data: Data, settings: Settings) -> Candidate:
     candidate = Candidate.of(process, data)
     log_lengthscale = process.kernel.summands[0].parts[0].log_lengthscale
     broad, starts = log_lengthscale.detach().clone(), []
-    for shrinkage in shrinkages(data.x):
-        log_lengthscale.data.copy_(broad + math.log(shrinkage))
+    for step in (*map(math.log, shrinkages(data.x)), *clump_steps(data.x)):
+        log_lengthscale.data.copy_(broad + step)
         starts.append(candidate.objective.read())
     return candidate.climbed(settings, starts=starts)
 

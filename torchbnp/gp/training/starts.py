@@ -25,17 +25,16 @@ from torchbnp.gp.training.spectrum import Peak, frequency_grid, peaks
 
 _DISTANCE_KERNELS = (
     kernels.MaternKernel, kernels.PiecewisePolynomialKernel, kernels.RBFKernel, kernels.RFFKernel,
-    kernels.RQKernel,
+    kernels.RQKernel, kernels.SpectralDeltaKernel,
 )  # fmt: skip
 
 
 @torch.no_grad()
 def starting_points(process: Process, data: Data, stretch: float = 1.0) -> list[Tensor]:
-    """Initialise the process, with lengthscales ``stretch`` times the spread of their inputs.
+    """Initialise the kernel, with lengthscales ``stretch`` times the spread of their inputs.
 
     Returns that point, after others whose lengthscales are shorter.
     """
-    _start_mean(process.mean, data)
     residual = process.residual(data) / process.scale
     unset = []
     with in_mode([process.kernel], training=False):
@@ -70,7 +69,9 @@ def kernels_with_inputs(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Ten
         yield from kernels_with_inputs(kernel.base_kernel, x if inherited else active)
 
 
-def _start_mean(mean: means.Mean, data: Data) -> None:
+@torch.no_grad()
+def start_mean(mean: means.Mean, data: Data) -> None:
+    """Put one of GPyTorch's constant or linear means through the data."""
     if isinstance(mean, means.ConstantMean) and _is_unset(mean.raw_constant):
         _set(mean, "constant", data.y.mean())
     elif type(mean) is means.LinearMean and all(p.requires_grad for p in mean.parameters()):
