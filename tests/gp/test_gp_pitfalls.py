@@ -76,7 +76,7 @@ def test_bursts_a_year_apart_are_fitted(kernel):
 def test_bursts_are_fitted_beside_another_column():
     (t, y), rng = bursts(), np.random.default_rng(0)
     x = np.column_stack([t, rng.uniform(size=120)])
-    model = GPRegression().fit(x, y[:, 0] + x[:, 1] + 0.02 * rng.normal(size=120))
+    model = GPRegression().fit(x, y + x[:, 1] + 0.02 * rng.normal(size=120))
     assert rmse(model, x + [1, 0], np.sin((x[:, 0] + 1 - 1.7e9) / 10) + x[:, 1]) < 0.05
 
 

@@ -48,11 +48,9 @@ def in_mode(roots: Iterable[nn.Module], training: bool) -> Iterator[None]:
 def differentiating_only(x: Tensor, root: nn.Module) -> Iterator[None]:
     """Track gradients to ``x``, if it wants them, and none to the parameters of ``root``."""
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    frozen = (
-        [p.requires_grad_(False) for p in root.parameters() if p.requires_grad]
-        if is_tracked
-        else []
-    )
+    frozen = [p for p in root.parameters() if p.requires_grad] if is_tracked else []
+    for parameter in frozen:
+        parameter.requires_grad_(False)
     try:
         with torch.set_grad_enabled(is_tracked):
             yield

@@ -31,7 +31,7 @@ _NO_DATA = "this GPRegression has no data: call fit or condition first"
 
 
 class GPState(gpytorch.models.ExactGP):
-    """An ``ExactGP`` in the user's units, whose factorisation follows its state.
+    """The base of ``GPRegression``: an ``ExactGP`` whose factorisation follows its state.
 
     With several outputs it holds no data itself: ``outputs`` has a whole model for each.
     """

@@ -6,10 +6,12 @@ from gpytorch.utils.grid import ScaleToBounds
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from torchbnp.gp.gram import require_matrices
 from torchbnp.gp.rows import Called, Rows, Table
 
 _WHOLE_KERNELS = (kernels.GridKernel, kernels.InducingPointKernel)
 _WHOLE_IN_TRAINING = (_BatchNorm, _DropoutNd, ScaleToBounds)
+_WHOLE_ARRAYS = 6  # a rough count of the N x N arrays that autograd then keeps
 _PROBE_ROWS = 8
 
 
@@ -21,6 +23,7 @@ def sliceable(rows: Rows) -> Rows:
     """``rows`` if they are pairwise, and otherwise their matrix, evaluated whole."""
     if is_pairwise(rows):
         return rows
+    require_matrices(_WHOLE_ARRAYS, len(rows), rows.tensors[0].device)
     for factor in rows.called:
         for module in factor.kernel.modules():
             if isinstance(module, _WHOLE_KERNELS):

@@ -16,6 +16,8 @@ _OPTIMISM = 3.0  # how many times the gain that is foreseen may really be had
 
 
 class Optimum(NamedTuple):
+    """Where a climb ended. ``reach`` is the value that going on would probably have reached."""
+
     point: Tensor
     value: float
     converged: bool

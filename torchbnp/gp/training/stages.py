@@ -61,7 +61,7 @@ def stages(data: Data, settings: Settings, fitted_rows: int = 0) -> Iterator[tup
 def fit_in_stages(
     process: Process, data: Data, starts: Sequence[Tensor], settings: Settings, fitted_rows: int = 0
 ) -> bool:
-    """Move ``process`` to its optimum, from ``starts`` or else where it is. Says if it converged."""
+    """Move ``process`` to its optimum, from ``starts`` or where it is. Says if it converged."""
     objective = Objective(process, data)
     for sample, stage in stages(data, settings, fitted_rows):
         best = climb(objective.on(sample), starts or [objective.read()], stage)

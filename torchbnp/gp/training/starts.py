@@ -25,7 +25,7 @@ from torchbnp.gp.training.spectrum import Peak, frequency_grid, peaks
 
 _DISTANCE_KERNELS = (
     kernels.MaternKernel, kernels.PiecewisePolynomialKernel, kernels.RBFKernel, kernels.RFFKernel,
-    kernels.RQKernel, kernels.SpectralDeltaKernel,
+    kernels.RQKernel,
 )  # fmt: skip
 
 
