@@ -280,10 +280,11 @@ def accuracy(options: argparse.Namespace) -> None:
     model = GPRegression(matern(2), gpytorch.means.ZeroMean(), standardize=False).condition(x, y)
     model.likelihood.noise = noise
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(stock.likelihood, stock)
-    rows = [
-        row("torchbnp", model.log_marginal_likelihood(), model.predict(new, noise=False)),
-        row("GPyTorch", 3000 * mll(stock(x.double()), y.double()), stock.eval()(new.double())),
-    ]
+    rows = [row("torchbnp", model.log_marginal_likelihood(), model.predict(new, noise=False))]
+    # GPyTorch's own defaults, which importing BoTorch overrides.
+    with gpytorch.settings.max_cholesky_size(800), gpytorch.settings.fast_computations():
+        found = 3000 * mll(stock(x.double()), y.double())
+        rows.append(row("GPyTorch", found, stock.eval()(new.double())))
     print_table(["defaults of", "marginal likelihood", "means", "variances"], rows)
 
 

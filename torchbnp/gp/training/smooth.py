@@ -16,6 +16,7 @@ from torchbnp.gp.training.stages import CHEAP_ROWS, ROUGH, Settings, stages
 from torchbnp.ops.radial import SMOOTHNESSES
 
 _DECISIVE = 2.0  # nats: a smoothness that trails by more on a subset is not tried on more rows
+_ROWS_PER_HYPERPARAMETER = 15  # with fewer, two parts overfit the evidence
 _LEAST_PRICE = 0.4  # nats for a hyperparameter on a small subset; chance alone gives about this
 
 
@@ -27,6 +28,7 @@ def fit_smooth(process: Process, data: Data, settings: Settings) -> bool:
     """Fit a process whose kernel is a fresh :func:`smooth_kernel`. Says if it converged."""
     rough = settings._replace(tolerance=max(ROUGH, settings.tolerance))
     is_cheap = len(data.y) <= CHEAP_ROWS
+    has_room = len(data.y) >= _ROWS_PER_HYPERPARAMETER * (2 * data.x.shape[1] + 4)
     best, beaten = None, set[float]()
     for sample, stage in stages(data, settings):
         if best is None:
@@ -35,7 +37,7 @@ def fit_smooth(process: Process, data: Data, settings: Settings) -> bool:
             plain = Candidate.of(best.process(), sample).climbed(stage)
         best, beaten = choose_smoothness(plain, rough, beaten)
         share = len(sample.y) / len(data.y)
-        if len(best.summands()) > 1 or not (is_cheap or share < 1):
+        if len(best.summands()) > 1 or not has_room or not (is_cheap or share < 1):
             continue
         if (double := with_second_part(plain, best, rough, is_cheap)) is not None:
             double, beaten_there = choose_smoothness(double, rough, set(SMOOTHNESSES) - set(PAIRED))
