@@ -196,6 +196,7 @@ def test_each_rows_noise_weighs_it():
 
 def test_jitter_is_reported():
     x, y = wave(80, noise=0)
+    x[1], y[1] = x[0], y[0]
     with pytest.warns(JitterWarning, match="jitter"):
         model = GPRegression().fit(x, y, noise_variance=0)
     assert 0 < model.jitter < 1e-9
