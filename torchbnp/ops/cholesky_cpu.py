@@ -4,8 +4,6 @@ Both are triangular solves against a *panel*: a few columns, so narrow that each
 one SIMD vector. Every thread has a panel of its own, and the matrix is never copied or packed.
 """
 
-# mypy: disable-error-code="call-arg, var-annotated"
-
 import math
 from typing import Any
 

@@ -1,0 +1,94 @@
+"""The two halves of a pass over Gaussian components: log-kernels and weighted moments.
+
+Rows come in the user's units, and everything else is in the standard units
+``z = (x - origin) / scale``, so that the data is never copied whole. The plain forms work in
+float64 on any device, with batch dimensions and gradients. The fused forms take large
+two-dimensional data on the CPU.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbnp.ops.dispatch import is_fusable, rows_per_chunk
+
+
+class Units(NamedTuple):
+    """Each column's ``origin`` and ``scale``, in float64."""
+
+    origin: Tensor
+    scale: Tensor
+
+    def standardize(self, x: Tensor) -> Tensor:
+        return (x - self.origin) / self.scale
+
+
+def log_kernels(
+    x: Tensor, units: Units, means: Tensor, whiteners: Tensor, constants: Tensor
+) -> Tensor:
+    """``constant_k - |W_k (z_n - mean_k)|²`` for every row and component.
+
+    Args:
+        x: ``... x N x D``.
+        units: What turns ``x`` into ``z``.
+        means: ``... x K x D``.
+        whiteners: ``... x K x D x D`` and lower triangular, or ``... x K x D`` for diagonals.
+        constants: ``... x K``.
+
+    Returns:
+        ``... x N x K``, stored with the rows contiguous.
+    """
+    if whiteners.ndim == means.ndim:
+        z, precisions = units.standardize(x).mT, whiteners.square()
+        constants = constants - (precisions * means.square()).sum(-1)
+        return (constants[..., None] + 2 * precisions * means @ z - precisions @ z.square()).mT
+    count, dim = means.shape[-2:]
+    if is_fusable(x, whiteners.numel(), means, whiteners):
+        from torchbnp.ops import gaussian_cpu
+
+        flat = means.reshape(-1, dim), whiteners.reshape(-1, dim, dim), constants.reshape(-1)
+        return gaussian_cpu.log_kernels(x, *units, *flat).unflatten(0, constants.shape).mT
+    affine = torch.cat([-whiteners @ means[..., None], whiteners], -1).flatten(-3, -2)
+    parts = [
+        (affine @ _augment(rows, units).mT).square().unflatten(-2, (count, dim)).sum(-2)
+        for rows in x.split(rows_per_chunk(means.numel(), x.device), -2)
+    ]
+    return (constants[..., None] - torch.cat(parts, -1)).mT
+
+
+def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
+    """Each component's ``Σ w``, ``Σ w z`` and ``Σ w z zᵀ`` (or its diagonal), side by side.
+
+    Args:
+        x: ``... x N x D``.
+        units: What turns ``x`` into ``z``.
+        weights: ``... x N x K``.
+        diagonal: Whether to leave out the products of different columns.
+
+    Returns:
+        ``... x K x (1 + D + D²)``, or ``... x K x (1 + 2 D)``, in float64.
+    """
+    weights, size = weights.mT, x.shape[-1] + 1
+    if diagonal:
+        z = _augment(x, units)
+        return weights.double() @ torch.cat([z, z[..., 1:].square()], -1)
+    count = weights[..., 0].numel()
+    if is_fusable(x, count * size**2, weights):
+        from torchbnp.ops import gaussian_cpu
+
+        total = gaussian_cpu.moments(x, *units, weights.flatten(0, -2))
+    else:
+        step = rows_per_chunk(count * size, x.device)
+        total = x.new_zeros((), dtype=torch.float64)
+        for rows, part in zip(x.split(step, -2), weights.split(step, -1), strict=True):
+            z = _augment(rows, units)
+            weighted = part[..., None, :] * z.mT.contiguous()[..., None, :, :]
+            total = total + weighted.flatten(-3, -2) @ z
+    total = total.view(*weights.shape[:-1], size, size)
+    return torch.cat([total[..., 0], total[..., 1:, 1:].flatten(-2)], -1)
+
+
+def _augment(x: Tensor, units: Units) -> Tensor:
+    """``[1, z]``."""
+    return torch.nn.functional.pad(units.standardize(x), (1, 0), value=1.0)
