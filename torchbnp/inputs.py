@@ -1,9 +1,11 @@
 """The one place where users' data becomes a checked tensor."""
 
+import math
 import numbers
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -118,10 +120,7 @@ def _column_values(column: nw.Series[Any], name: str) -> np.ndarray:
         raise TypeError(f"{name} is categorical; drop it or encode it as numbers")
     elif column.dtype == nw.Boolean or column.dtype.is_integer():
         column = column.cast(nw.Float64)
-    values = column.to_numpy()
-    if values.dtype == object:
-        values = np.where(column.is_null().to_numpy(), None, values)
-    return _numeric(values, name)
+    return _numeric(column.to_numpy(), name)
 
 
 def _as_floats(data: Any, name: str) -> Tensor:
@@ -156,16 +155,25 @@ def _numeric(array: np.ndarray, name: str) -> np.ndarray:
     if kind == "m":
         return array / np.timedelta64(1, "s")
     if kind not in "biuf":
-        for position, cell in enumerate(array.ravel().tolist()):
-            is_real = isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex)
-            if cell is not None and not is_real:
-                row = position // max(1, array[0].size) if array.ndim else 0
-                what = "text" if isinstance(cell, str | bytes) else type(cell).__name__
-                raise TypeError(
-                    f"{name} must hold real numbers, but row {row} holds {what}: {cell!r:.60}"
-                )
+        cells = [_number(cell, name, at, array) for at, cell in enumerate(array.ravel().tolist())]
+        return np.array(cells, dtype=np.float64).reshape(array.shape)
     single = kind == "f" and array.itemsize <= 4
     return array.astype(np.float32 if single else np.float64, copy=False)
+
+
+def _number(cell: Any, name: str, position: int, array: np.ndarray) -> float:
+    """One Python object as a number. A date with no time zone is taken as UTC."""
+    if cell is None or type(cell).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+        return math.nan
+    if isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex):
+        return float(cell)  # type: ignore[arg-type]
+    if isinstance(cell, datetime):
+        return (cell if cell.tzinfo else cell.replace(tzinfo=UTC)).timestamp()
+    if isinstance(cell, date):
+        return (cell - date(1970, 1, 1)).total_seconds()
+    row = position // math.prod(array.shape[1:])
+    what = "text" if isinstance(cell, str | bytes) else type(cell).__name__
+    raise TypeError(f"{name} must hold real numbers, but row {row} holds {what}: {cell!r:.60}")
 
 
 def _check_finite(values: Tensor, name: str, columns: Columns | None, allow_nan: bool) -> None:

@@ -1,6 +1,9 @@
 """The versioned header that every model keeps in its ``state_dict``."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from torch import nn
 
 FORMAT = 1
 
@@ -22,3 +25,12 @@ def check_stamp(state: Any, model: str) -> dict[str, Any]:
     if state["model"] != model:
         raise ValueError(f"this is the state of a {state['model']}, not of a {model}")
     return state
+
+
+def fit_buffers_to_state(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+    """Give the buffers of ``module`` and its children the shapes that they have in ``state``."""
+    for path, child in module.named_modules(prefix=prefix.removesuffix(".")):
+        for name, buffer in child.named_buffers(recurse=False):
+            saved = state.get(f"{path}.{name}".removeprefix("."))
+            if saved is not None:
+                setattr(child, name, buffer.new_empty(saved.shape))
