@@ -1,0 +1,6 @@
+"""How items pick components. An allocation knows no family."""
+
+from torchbnp.allocations.base import Allocation
+from torchbnp.allocations.sticks import Sticks
+
+__all__ = ["Allocation", "Sticks"]

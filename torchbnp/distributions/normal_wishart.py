@@ -165,7 +165,8 @@ def invert_tril(tril: Tensor) -> Tensor:
 
 def pack_tril(tril: Tensor) -> Tensor:
     """A Cholesky factor as a real vector: its log-diagonal, then the entries below by rows."""
-    rows, columns = torch.tril_indices(*tril.shape[-2:], -1, device=tril.device)
+    dim = tril.shape[-1]
+    rows, columns = torch.tril_indices(dim, dim, -1, device=tril.device)
     return torch.cat([tril.diagonal(0, -2, -1).log(), tril[..., rows, columns]], -1)
 
 

@@ -1,0 +1,184 @@
+"""The Normal–Wishart prior of Gaussian components, and how it is learned."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbnp.distributions.normal_wishart import NormalWishart, invert_tril
+from torchbnp.families.covariance import Layout
+from torchbnp.ops.gaussian import Units
+
+_ROWS_PER_COLUMN = 4  # with fewer, a full Ψ would fit noise
+_FLOOR_SHARE = 0.9  # of the components' pooled covariance
+
+
+class GaussianPrior(nn.Module):
+    """``Λ ~ Wishart(ν, Ψ⁻¹)`` and ``μ ~ N(m, (κ Λ)⁻¹)``, in standard units and in blocks.
+
+    What the user has not ``given`` is learned. The hyperprior of ``κ`` is flat on (0, 1]. That of
+    ``Ψ`` is the density of one more component that has the data's own covariance ``C``:
+    ``ν/2 log|C⁻¹Ψ| − ½ tr(C⁻¹Ψ)``.
+
+    A *coarse* prior also has ``Ψ/ν ⪰ floor``, where the floor follows the components' pooled
+    covariance. Left free, ``Ψ`` follows the thinnest component, and a curved cluster is cut into
+    ever thinner slices. The floor only ever falls, so keeping to it never lowers the objective.
+    """
+
+    loc: Tensor
+    mean_precision: Tensor
+    df: Tensor
+    scatter_tril: Tensor
+    data_whitener: Tensor
+    floor_tril: Tensor
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__()
+        self.given = {
+            name: torch.as_tensor(value, dtype=torch.float64).detach().cpu().clone()
+            for name, value in given.items()
+            if value is not None
+        }
+        for name, value in self.given.items():
+            if not value.isfinite().all():
+                raise ValueError(f"{name} must be finite")
+        for name in GaussianPrior.__annotations__:
+            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+
+    @property
+    def learns_scatter(self) -> bool:
+        return "covariance_prior" not in self.given
+
+    def prepare(self, layout: Layout, units: Units, covariance: Tensor, rows: Tensor) -> None:
+        """Start from the data's ``covariance``, and put the user's values in standard units."""
+        loc = self._read("mean_prior", units.origin, (layout.dim,))
+        self.loc = layout.block_means(units.standardize(loc)[None])[0]
+        self.mean_precision = self._read("mean_precision_prior", loc.new_ones(()), ())
+        if self.mean_precision <= 0:
+            raise ValueError(f"mean_precision_prior must be positive, not {self.mean_precision:g}")
+        self.df = self._read("degrees_of_freedom_prior", loc.new_tensor(layout.size + 2), ())
+        if self.df <= layout.size - 1:
+            raise ValueError(
+                f"degrees_of_freedom_prior must exceed {layout.size - 1}, not {self.df:g}"
+            )
+
+        covariance = _learnable(covariance, rows)
+        self.data_whitener = invert_tril(cholesky(covariance))
+        self.floor_tril = cholesky(covariance)
+        scatter = (
+            self.df * covariance if self.learns_scatter else self._given_scatter(layout, units)
+        )
+        self.scatter_tril = cholesky(scatter)
+
+    def distribution(self, groups: int) -> NormalWishart:
+        """The prior of one row of blocks, each with ``groups`` means."""
+        loc = self.loc.expand(-1, groups, -1)
+        mean_precision = self.mean_precision.expand(loc.shape[:-1])
+        df = self.df.expand(len(loc))
+        return NormalWishart(loc, mean_precision, df, self.scatter_tril, validate_args=False)
+
+    def update(self, counts: Tensor, first: Tensor, second: Tensor) -> NormalWishart:
+        """The posterior given each block's statistics."""
+        prior_loc = self.loc.expand(first.shape[-3:])
+        pull = self.mean_precision * prior_loc
+        mean_precision, first = counts + self.mean_precision, first + pull
+        loc = first / mean_precision[..., None]
+        prior_second = _square(self.scatter_tril) + pull.mT @ prior_loc
+        scatter_tril = cholesky(second + prior_second - first.mT @ loc)
+        df = self.df + counts.sum(-1)
+        return NormalWishart(loc, mean_precision, df, scatter_tril, validate_args=False)
+
+    def learn(self, posterior: NormalWishart, coarse: bool) -> None:
+        """Maximise the objective over ``Ψ`` and ``κ``, at a posterior made from this prior."""
+        if self.learns_scatter:
+            rows = (posterior.df[:, 0] - self.df).sum()
+            precisions = posterior.expected_precision
+            total = _learnable(precisions.sum(0) + _square(self.data_whitener.mT), rows)
+            covariance = (len(precisions) + 1) * _square(invert_tril(cholesky(total)).mT)
+            if coarse:
+                floor = _clip(
+                    _FLOOR_SHARE * _learnable(self._pooled_covariance(posterior), rows),
+                    self.floor_tril,
+                    max=1,
+                )
+                self.floor_tril = cholesky(floor)
+                covariance = _clip(covariance, self.floor_tril, min=1)
+            self.scatter_tril = cholesky(self.df * covariance)
+        if "mean_precision_prior" not in self.given:
+            distances = posterior.expected_squared_distance(self.loc)
+            self.mean_precision = (posterior.loc.numel() / distances.sum()).clamp(max=1)
+
+    def coarsen(self) -> None:
+        """Raise ``Ψ/ν`` to the floor."""
+        if self.learns_scatter:
+            floor = self.df.sqrt() * self.floor_tril
+            self.scatter_tril = cholesky(_clip(_square(self.scatter_tril), floor, min=1))
+
+    def log_hyperprior(self) -> Tensor | float:
+        if not self.learns_scatter:
+            return 0.0
+        relative = self.data_whitener @ self.scatter_tril
+        return self.df * relative.diagonal(0, -2, -1).log().sum() - relative.square().sum() / 2
+
+    def _pooled_covariance(self, posterior: NormalWishart) -> Tensor:
+        """The components' average covariance, less what comes from their distance to ``m``.
+
+        A lone outlier's covariance is nearly all of that kind, and would swamp the average.
+        """
+        counts = (posterior.mean_precision - self.mean_precision).clamp(min=1e-9)
+        offsets = posterior.loc - self.loc
+        pulls = (self.mean_precision * posterior.mean_precision / counts)[..., None] * offsets
+        scatter = _square(posterior.scatter_tril) - pulls.mT @ offsets
+        return scatter.sum(0) / posterior.df.sum(0)[:, None, None]
+
+    def _read(self, name: str, default: Tensor, shape: tuple[int, ...]) -> Tensor:
+        value = self.given.get(name, default).to(default.device)
+        if value.shape not in (shape, ()):
+            raise ValueError(f"{name} must have shape {shape}, not {tuple(value.shape)}")
+        return value.expand(shape).clone()
+
+    def _given_scatter(self, layout: Layout, units: Units) -> Tensor:
+        scale, dim = units.scale, layout.dim
+        if layout.is_diagonal:
+            shape = (dim,) if layout.kind == "diag" else ()
+            scatter = self._read("covariance_prior", scale, shape) / scale.square()
+            scatter = scatter[: len(self.loc), None, None]
+        elif self.given["covariance_prior"].ndim < 2:
+            scatter = (self._read("covariance_prior", scale, (dim,)) / scale.square()).diag()[None]
+        else:
+            scatter = (self._read("covariance_prior", scale, (dim, dim)) / scale.outer(scale))[None]
+        if not torch.allclose(scatter, scatter.mT) or torch.linalg.cholesky_ex(scatter).info.any():
+            raise ValueError("covariance_prior must be symmetric and positive definite")
+        return scatter
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return dict(self.given)
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.given = dict(state)
+
+
+def cholesky(matrices: Tensor) -> Tensor:
+    return matrices.sqrt() if matrices.shape[-1] == 1 else torch.linalg.cholesky(matrices)
+
+
+def _learnable(matrices: Tensor, rows: Tensor) -> Tensor:
+    """Only the diagonal, when the rows are too few to learn the prior's correlations from."""
+    enough = rows > _ROWS_PER_COLUMN * matrices.shape[-1] - 0.5
+    return matrices.where(enough, matrices.diagonal(0, -2, -1).diag_embed())
+
+
+def _square(factors: Tensor) -> Tensor:
+    return factors @ factors.mT
+
+
+def _clip(matrices: Tensor, bound_tril: Tensor, **limit: float) -> Tensor:
+    """Clamp the eigenvalues of ``matrices``, in the coordinates where the bound is the identity.
+
+    None falls below 1e-4 in one call, so that rounding cannot make one negative.
+    """
+    whitener = invert_tril(bound_tril)
+    values, vectors = torch.linalg.eigh(whitener @ matrices @ whitener.mT)
+    return _square(
+        bound_tril @ vectors * values.clamp(min=1e-4).clamp(**limit).sqrt()[..., None, :]
+    )
