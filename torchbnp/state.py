@@ -1,9 +1,9 @@
-"""The versioned header that every model keeps in its ``state_dict``."""
+"""What every model's state shares: a versioned header, sizes that load, and float64."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 FORMAT = 1
 
@@ -34,3 +34,13 @@ def fit_buffers_to_state(module: nn.Module, state: Mapping[str, Any], prefix: st
             saved = state.get(f"{path}.{name}".removeprefix("."))
             if saved is not None:
                 setattr(child, name, buffer.new_empty(saved.shape))
+
+
+def keeping_dtype(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What ``Module.to`` does to a tensor, less any change of dtype."""
+
+    def move(tensor: Tensor) -> Tensor:
+        moved = convert(tensor)
+        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+    return move

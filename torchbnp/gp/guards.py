@@ -1,6 +1,6 @@
 """Keeping a module's state straight: undoing a failure, noticing a change, fixing its mode."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -68,16 +68,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         for each in devices:
             torch.cuda.default_generators[each.index].manual_seed(seed)
         yield
-
-
-def keeping_dtype(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """What ``Module.to`` does to a tensor, less any change of dtype."""
-
-    def move(tensor: Tensor) -> Tensor:
-        moved = convert(tensor)
-        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-    return move
 
 
 class Fingerprint:

@@ -16,7 +16,7 @@ from torchbnp.gp import saved
 from torchbnp.gp.adoption import adopt, require_suitable
 from torchbnp.gp.data import Data, centre_and_scale, read_outputs
 from torchbnp.gp.gram import require_matrices
-from torchbnp.gp.guards import Fingerprint, in_mode, keeping_dtype, seeded, undone_on_failure
+from torchbnp.gp.guards import Fingerprint, in_mode, seeded, undone_on_failure
 from torchbnp.gp.kernels.deep import DeepKernel
 from torchbnp.gp.mean import Level
 from torchbnp.gp.noise import KnownNoise, LearnedNoise
@@ -25,7 +25,7 @@ from torchbnp.gp.process import Process
 from torchbnp.gp.training.recipes import NAMES, named_kernel
 from torchbnp.gp.training.starts import kernels_with_inputs
 from torchbnp.inputs import Columns, NotFittedError, as_table
-from torchbnp.state import check_stamp, stamp
+from torchbnp.state import check_stamp, keeping_dtype, stamp
 
 _NO_DATA = "this GPRegression has no data: call fit or condition first"
 

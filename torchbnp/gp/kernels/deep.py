@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torchbnp.gp.data import centre_and_scale
 from torchbnp.gp.expansion import RowKernel, expand
-from torchbnp.gp.guards import keeping_dtype
 from torchbnp.gp.rows import Rows
+from torchbnp.state import keeping_dtype
 
 
 class DeepKernel(RowKernel):
