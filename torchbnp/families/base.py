@@ -53,10 +53,11 @@ class Family(nn.Module, ABC):
     def evidence_gain(self, statistics: Tensor, removed: Tensor, added: Tensor) -> Tensor:
         """The change in evidence when some components of ``statistics`` are replaced.
 
-        ``removed`` is ``... x A x S`` and ``added`` is ``... x B x S``. A family whose
+        ``removed`` holds ``P x A`` indices and ``added`` is ``P x B x S``. A family whose
         components share parameters overrides this.
         """
-        return self.log_evidence(self.posterior(added)) - self.log_evidence(self.posterior(removed))
+        each = self.log_evidence(self.posterior(statistics[:, None]))
+        return self.log_evidence(self.posterior(added)) - each[removed].sum(-1)
 
     @abstractmethod
     def learn_prior(self, posterior: Any) -> None:

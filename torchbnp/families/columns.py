@@ -8,7 +8,7 @@ from torchbnp.ops.gaussian import Units
 
 SLIGHT_VARIANCE = 1e-6  # for a column with too few values to show a step
 _CONTINUOUS_VARIANCE = 1e-13, 1e-9
-_RESOLUTION_ROWS = 2**14
+_SAMPLE_ROWS, _SAMPLE_CELLS = 2**14, 2**23
 
 
 def column_units(x: Tensor, weights: Tensor | None) -> Units:
@@ -36,8 +36,9 @@ def rounding_variance(x: Tensor, weights: Tensor | None, scale: Tensor) -> Tenso
     A continuous column has no ties, and gets only what keeps a copy of it well conditioned.
     """
     index = torch.arange(len(x), device=x.device) if weights is None else weights.nonzero()[:, 0]
-    if len(index) > _RESOLUTION_ROWS:  # multiples of the golden ratio follow no period in the rows
-        steps = torch.arange(_RESOLUTION_ROWS, dtype=torch.float64, device=x.device)
+    most = min(_SAMPLE_ROWS, 256 + _SAMPLE_CELLS // x.shape[1])
+    if len(index) > most:  # multiples of the golden ratio follow no period in the rows
+        steps = torch.arange(most, dtype=torch.float64, device=x.device)
         index = index[((steps * 0.6180339887498949).frac() * len(index)).long().unique()]
     rows = x[index].double()
     other = rows[(rows != rows[0]).any(1).byte().argmax()]

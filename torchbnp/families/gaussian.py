@@ -146,7 +146,7 @@ class Gaussian(Family):
     def evidence_gain(self, statistics: Tensor, removed: Tensor, added: Tensor) -> Tensor:
         if self.covariance != "tied":
             return super().evidence_gain(statistics, removed, added)
-        whole, old, new = map(self.posterior, (statistics, removed, added))
+        whole, old, new = map(self.posterior, (statistics, statistics[removed], added))
         scatter, less, more = (p.scatter_tril @ p.scatter_tril.mT for p in (whole, old, new))
         log_det = (scatter - less + more).logdet() - whole.log_det_scatter
         before, after = (
@@ -191,15 +191,17 @@ class Gaussian(Family):
         layout = self.layout
         means, dof, shrinkage = self._student(posterior)
         factors = layout.matrices(posterior.scatter_tril, means)
-        noise = means.new_empty(len(labels), layout.dim).normal_(generator=generator)
-        for k in labels.unique().tolist():
-            rows = labels == k
-            noise[rows] = (
-                noise[rows] * factors[k] if layout.is_diagonal else noise[rows] @ factors[k].T
-            )
-        half_dofs = (dof[labels, None] / 2).repeat(1, posterior.batch_shape[-1])
-        chi = (2 * torch._standard_gamma(half_dofs, generator)).sqrt()
-        return self.origin + self.scale * (means[labels] + noise / (chi * shrinkage[labels, None]))
+        factors = factors / shrinkage.view(-1, *[1] * (factors.ndim - 1))
+        sizes = labels.bincount(minlength=len(means)).tolist()
+        rows = means.new_empty(len(labels), layout.dim)
+        for k, places in enumerate(labels.argsort(stable=True).split(sizes)):
+            if sizes[k]:
+                half_dofs = (dof[k] / 2).repeat(sizes[k], posterior.batch_shape[-1])
+                chi = (2 * torch._standard_gamma(half_dofs, generator)).sqrt()
+                noise = means.new_empty(sizes[k], layout.dim).normal_(generator=generator) / chi
+                offsets = noise * factors[k] if layout.is_diagonal else noise @ factors[k].T
+                rows[places] = torch.addcmul(self.origin, self.scale, offsets + means[k])
+        return rows
 
     def likelihood(
         self, posterior: NormalWishart, draw: Tensor, labels: Tensor | None
@@ -251,11 +253,11 @@ class Gaussian(Family):
         return self.origin + self.scale * self.layout.means(posterior.loc)
 
     def covariances(self, posterior: NormalWishart) -> Tensor:
-        """``(E Λ)⁻¹`` in the user's units; ``K x D x D``."""
+        """``(E Λ)⁻¹`` in the user's units: ``K x D x D``, or ``K x D`` if they are diagonal."""
         blocks = posterior.scatter_tril @ posterior.scatter_tril.mT / posterior.df[..., None, None]
         matrices = self.layout.matrices(blocks, self.layout.means(posterior.loc))
-        matrices = matrices.diag_embed() if self.layout.is_diagonal else matrices
-        return matrices * self.scale.outer(self.scale)
+        rows = self.scale if self.layout.is_diagonal else self.scale[:, None]
+        return rows * matrices * self.scale
 
     def _student(self, posterior: NormalWishart) -> tuple[Tensor, Tensor, Tensor]:
         """Each predictive's centre, degrees of freedom and ``√(κ / (κ + 1))``."""

@@ -1,0 +1,112 @@
+"""An allocation with a family: the local step, the global step and the objective.
+
+A *table* holds the statistics of ``K`` components, one row each: the allocation's counts, then
+the family's statistics. Tables add up over rows of data, so merging two components adds two
+rows of the table.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+from torchbnp.allocations import Allocation
+from torchbnp.families import Family
+from torchbnp.inference.rows import Rows
+from torchbnp.ops.softmax import Assignment, assign
+
+
+class Posterior(NamedTuple):
+    """The variational posterior of the global variables."""
+
+    weights: Any
+    components: Any
+
+
+@dataclass(frozen=True)
+class Mixture:
+    allocation: Allocation
+    family: Family
+
+    def parts(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """The allocation's columns of a table, and the family's."""
+        return table[..., : self.allocation.width], table[..., self.allocation.width :]
+
+    def sizes(self, table: Tensor) -> Tensor:
+        """Each component's expected number of rows."""
+        return table[..., : self.allocation.width].sum(-1)
+
+    def statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
+        """The table of some rows."""
+        counts = self.allocation.statistics(responsibilities)
+        return torch.cat([counts, self.family.statistics(x, responsibilities)], -1)
+
+    def posterior(self, table: Tensor) -> Posterior:
+        """The global step."""
+        counts, statistics = self.parts(table)
+        return Posterior(self.allocation.posterior(counts), self.family.posterior(statistics))
+
+    def local_terms(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
+        """``E log p(x_n | θ_k)`` and ``E log π_k``, whose sum is the responsibilities' logits."""
+        log_likelihood = self.family.expected_log_likelihood(posterior.components, x)
+        log_weights = self.allocation.expected_log_weights(posterior.weights)
+        return log_likelihood, log_weights[..., : log_likelihood.shape[-1]]
+
+    def assign(self, posterior: Posterior, rows: Rows) -> Assignment:
+        """The local step."""
+        return assign(*self.local_terms(posterior, rows.x), rows.weights)
+
+    def log_normalizer(self, posterior: Posterior, rows: Rows, size: int) -> Tensor:
+        """The rows' part of the ELBO at the best responsibilities, differentiable in the rows."""
+        total = rows.x.new_zeros((), dtype=torch.float64)
+        for chunk in rows.chunks(size):
+            bounds = torch.add(*self.local_terms(posterior, chunk.x)).logsumexp(-1)
+            total = total + (bounds.sum() if chunk.weights is None else bounds @ chunk.weights)
+        return total
+
+    def kl(self, posterior: Posterior, table: Tensor) -> Tensor:
+        """From the posterior of ``table`` to the prior: the rest of the ELBO, negated."""
+        weights, components = map(kl_divergence, posterior, self.posterior(torch.zeros_like(table)))
+        return weights.sum() + components.sum()
+
+    def learn_prior(self, posterior: Posterior) -> None:
+        self.allocation.learn_prior(posterior.weights)
+        self.family.learn_prior(posterior.components)
+
+    def save_prior(self) -> Callable[[], None]:
+        """A function that puts the hyperparameters back as they are now."""
+        modules = [*self.allocation.modules(), *self.family.modules()]
+        saved: list[tuple[Any, str, Any]] = [
+            (m, name, value) for m in modules for name, value in m.named_buffers(recurse=False)
+        ]
+        saved.append((self.family, "is_coarse", self.family.is_coarse))
+
+        def restore() -> None:
+            for module, name, value in saved:
+                setattr(module, name, value)
+
+        return restore
+
+    def log_hyperprior(self) -> float:
+        return float(self.allocation.log_hyperprior() + self.family.log_hyperprior())
+
+    def move_gain(self, table: Tensor, removed: Tensor, added: Tensor) -> Tensor:
+        """The change in the ELBO, less that in entropy, for each of ``P`` replacements.
+
+        Args:
+            table: The components before any replacement.
+            removed: ``P x A`` indices of the components that go.
+            added: The ``P x B`` table of those that come.
+        """
+        (counts, statistics), (new_counts, new_statistics) = self.parts(table), self.parts(added)
+        kept = counts.new_ones(len(removed), len(table)).scatter_(1, removed, 0)
+        after = torch.cat([counts * kept[..., None], new_counts], 1)
+        before = torch.nn.functional.pad(counts, (0, 0, 0, added.shape[1]))
+        both = torch.cat([before[None], after])
+        order = both.sum(-1, keepdim=True).argsort(1, descending=True)
+        evidence = self.allocation.log_evidence(both.take_along_dim(order, 1))
+        gain = self.family.evidence_gain(statistics, removed, new_statistics)
+        return gain + evidence[1:] - evidence[0]

@@ -1,0 +1,58 @@
+"""Projection pursuit for a gap that k-means misses.
+
+Between two long parallel clusters the gap is not the direction of most variance, but it is the
+least Gaussian one. Fixed-point iterations find such directions (Hyvärinen 1999).
+"""
+
+import torch
+from torch import Tensor
+
+_PRINCIPAL, _RANDOM, _SKEWED = 8, 8, 4  # starts: principal axes, then two kinds of random ones
+_STEPS = 10
+_LLOYD_STEPS = 3
+
+
+def bisect(points: Tensor, weights: Tensor, generator: torch.Generator) -> Tensor:
+    """Cut each set of points in two along the direction where they look most like two clusters.
+
+    Args:
+        points: ``P x M x D``.
+        weights: ``P x M``.
+        generator: For the starts.
+
+    Returns:
+        ``P x M x 2``: a one on each point's side.
+    """
+    shares = (weights / weights.sum(-1, keepdim=True).clamp(min=1e-300))[..., None]
+    centred = points - shares.mT @ points
+    variances, axes = torch.linalg.eigh((centred * shares).mT @ centred)
+    scales = variances.maximum(1e-12 * variances[:, -1:] + 1e-300).rsqrt()
+    # Directions need no more than float32. Padding may lie anywhere, and so is zeroed.
+    z = (centred @ (axes * scales[:, None])).where(shares > 0, 0).float()
+    shares, dim = shares.float(), z.shape[-1]
+
+    principal = torch.eye(dim, device=z.device, dtype=z.dtype)[-_PRINCIPAL:].expand(len(z), -1, -1)
+    random = z.new_empty(len(z), min(dim, _RANDOM) + _SKEWED, dim).normal_(generator=generator)
+    directions, weighted = torch.cat([principal, random], 1), z * shares
+    for _ in range(_STEPS):
+        projections = torch.nn.functional.normalize(directions, dim=-1, out=directions) @ z.mT
+        # The contrast cos(1.5 u) sees clusters of like size, and u³ sees a small one.
+        waves, squares = 1.5 * projections[:, :-_SKEWED], projections[:, -_SKEWED:].square()
+        even = waves.sin() @ weighted - 1.5 * (waves.cos() @ shares) * directions[:, :-_SKEWED]
+        directions = torch.cat([even, squares @ weighted], 1)
+
+    sides, gains = _two_means(projections, shares)
+    side = sides.take_along_dim(gains.argmax(1, keepdim=True), 1).mT
+    return torch.cat([side, 1 - side], -1).to(weights)
+
+
+def _two_means(projections: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Sides for standardised ``P x R x M`` projections, and each cut's gain in nats a point."""
+    threshold = torch.zeros_like(projections[..., :1])
+    for _ in range(_LLOYD_STEPS):
+        sides = (projections > threshold).float()
+        upper = (sides @ shares).clamp(1e-6, 1 - 1e-6)
+        moment = (sides * projections) @ shares
+        threshold = (moment / upper - moment / (1 - upper)) / 2
+    within = (1 - moment.square() / (upper * (1 - upper))).clamp(min=1e-6)
+    return sides, upper * upper.log() + (1 - upper) * (1 - upper).log() - within.log() / 2

@@ -1,0 +1,73 @@
+"""The data of a fit, read in bounded chunks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchbnp.inputs import as_count
+from torchbnp.ops.dispatch import FUSED_ROWS, rows_per_chunk
+
+
+@dataclass(frozen=True)
+class Rows:
+    """``N x D`` rows, and their weights unless all are 1."""
+
+    x: Tensor
+    weights: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: slice | Tensor) -> "Rows":
+        return Rows(self.x[index], None if self.weights is None else self.weights[index])
+
+    @property
+    def mass(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        x = torch.cat([part.x for part in parts])
+        if all(part.weights is None for part in parts):
+            return Rows(x)
+        return Rows(x, torch.cat([part.dense_weights() for part in parts]))
+
+    def dense_weights(self) -> Tensor:
+        if self.weights is None:
+            return self.x.new_ones(len(self), dtype=torch.float64)
+        return self.weights
+
+    def detach(self) -> "Rows":
+        return Rows(self.x.detach(), self.weights)
+
+    def chunks(self, components: int) -> Iterator["Rows"]:
+        """Equal parts, each small enough to hold one number for each row and component."""
+        most = rows_per_chunk(components + self.x.shape[1] // 4, self.x.device)
+        parts = -(-len(self) // max(most, 2 * FUSED_ROWS))
+        for part in range(parts):
+            yield self[len(self) * part // parts : len(self) * (part + 1) // parts]
+
+    def sample(self, size: int, generator: torch.Generator) -> "Rows":
+        """At most ``size`` rows that stand for all, drawn evenly along the running weight."""
+        if len(self) <= size:
+            return self
+        steps = torch.arange(size, dtype=torch.float64, device=self.x.device)
+        positions = (steps + uniform(steps.shape, generator)) * (self.mass / size)
+        if self.weights is None:
+            return Rows(self.x[positions.long().clamp(max=len(self) - 1)])
+        index = torch.searchsorted(self.weights.cumsum(0), positions).clamp(max=len(self) - 1)
+        index, repeats = index.unique_consecutive(return_counts=True)
+        return Rows(self.x[index], repeats.double() * min(1, self.mass / size))
+
+
+def uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Float64 draws from (0, 1]."""
+    return 1 - torch.rand(shape, dtype=torch.float64, device=generator.device, generator=generator)
+
+
+def make_generator(seed: int | None, device: torch.device) -> torch.Generator:
+    """A private generator. With no seed it takes one from torch's global generator."""
+    seed = int(torch.randint(2**62, ())) if seed is None else as_count(seed, "seed", minimum=0)
+    return torch.Generator(device).manual_seed(seed)

@@ -1,0 +1,104 @@
+"""Split moves: parts are proposed on a sample of each component's rows, and judged on all."""
+
+import torch
+from torch import Tensor
+
+from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.proposal import MANY, divide, propose
+from torchbnp.inference.reservoir import sample_members
+from torchbnp.inference.rows import Rows
+from torchbnp.inference.sweep import State, summarize_sorted, sweep
+from torchbnp.inference.trial import trial
+from torchbnp.ops.dispatch import rows_per_chunk
+
+_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC = 512, 8
+_LEAST_GAIN = 1.0  # nats; of many components, some gain a little by chance
+_CLOSE_CALL = 0.5  # nats of loss for each statistic of a new component
+
+
+def split(
+    mixture: Mixture,
+    rows: Rows,
+    state: State,
+    parents: Tensor,
+    wide: bool,
+    generator: torch.Generator,
+) -> tuple[State, list[int]]:
+    """Try to divide each of ``parents`` in two, or if ``wide`` in more, and keep what gains.
+
+    Returns:
+        The new state, and the ids of the components that were divided.
+    """
+    room = (mixture.allocation.truncation or 2**62) - len(state)
+    if room == 0 or len(parents) == 0:
+        return state, []
+    size = max(_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC * state.table.shape[1] // rows.x.shape[1])
+    members = sample_members(mixture, rows, state, size, generator)
+    columns = len(MANY) * max(MANY) if wide else 4
+    step = rows_per_chunk((members.x[0].numel() + columns * state.table.shape[1]), rows.x.device)
+    proposals = [
+        propose(mixture, state, some, members.of(some), wide, generator)
+        for some in parents.split(step)
+    ]
+    parts, promise = (torch.cat(column) for column in zip(*proposals, strict=True))
+    if (hopeful := promise > 0).any():
+        state, parts[hopeful], entropies = _refit(
+            mixture, rows, state, parents[hopeful], parts[hopeful]
+        )
+        gains = mixture.move_gain(state.table, parents[hopeful, None], parts[hopeful]) + entropies
+        chosen = gains.argsort(descending=True)[: int((gains > _LEAST_GAIN).sum())]
+        chosen = chosen[_added(mixture, parts[hopeful][chosen]).cumsum(0) <= room]
+        # Gains add up only nearly, so the whole set is checked, and then its best split alone.
+        for some in (chosen, chosen[:1]) if len(chosen) else ():
+            divided = parents[hopeful][some]
+            table, ids = _replace(mixture, state, divided, parts[hopeful][some])
+            result = summarize_sorted(
+                mixture, table, state.entropy + float(entropies[some].sum()), ids
+            )
+            if result.elbo > state.elbo:
+                return result, state.ids[divided].tolist()
+
+    # A close call may be won once the neighbours and the prior adapt.
+    added = _added(mixture, parts)
+    closeness, best = (
+        (promise / added).where((added > 0) & (added <= room), -torch.inf).max(0, keepdim=True)
+    )
+    if closeness > -_CLOSE_CALL * state.table.shape[1]:
+        table, ids = _replace(mixture, state, parents[best], parts[best])
+        result = trial(mixture, rows, state, table, ids, margin=_LEAST_GAIN)
+        if result is not state:
+            return result, state.ids[parents[best]].tolist()
+    return state, []
+
+
+def _refit(
+    mixture: Mixture, rows: Rows, state: State, parents: Tensor, parts: Tensor
+) -> tuple[State, Tensor, Tensor]:
+    """A sweep that also divides the parents' responsibilities, giving tables and entropies."""
+    tables, entropies = torch.zeros_like(parts), parts.new_zeros(len(parts))
+    step = max(1, len(state) // parts.shape[1])  # so that no array outgrows the sweep's own
+
+    def gather(chunk: Rows, responsibilities: Tensor) -> None:
+        for first in range(0, len(parts), step):
+            some = slice(first, first + step)
+            division = divide(mixture, parts[some], chunk.x, responsibilities.mT[parents[some]])
+            tables[some] += mixture.statistics(chunk.x, division.responsibilities)
+            entropies[some] += division.entropy
+
+    return sweep(mixture, rows, state, gather), tables, entropies
+
+
+def _added(mixture: Mixture, parts: Tensor) -> Tensor:
+    """How many components each split adds."""
+    return (mixture.sizes(parts) > 0).sum(-1) - 1
+
+
+def _replace(
+    mixture: Mixture, state: State, parents: Tensor, parts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The table and ids after splits. The largest part of each keeps its parent's id."""
+    sizes, order = mixture.sizes(parts).sort(1, descending=True)
+    parts = parts.take_along_dim(order[..., None], 1)
+    others = parts[:, 1:][sizes[:, 1:] > 0]
+    table = torch.cat([state.table.index_copy(0, parents, parts[:, 0]), others])
+    return table, torch.cat([state.ids, state.ids.new_full((len(others),), -1)])
