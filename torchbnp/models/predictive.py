@@ -1,0 +1,72 @@
+"""The posterior predictive of a mixture."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.rows import Rows, make_generator
+from torchbnp.models.hierarchy import overlap_linkage
+
+_ONE_ROW = 0.99  # an expected count of one, less what a lone row leaks to its neighbours
+_OVERLAP_DRAWS = 1024
+
+
+class Predictive:
+    """A mixture of the components' predictives and, in the last place, the prior's.
+
+    ``shown`` indexes the components that users see: those with an expected count of at least
+    one, heaviest first. The others, and the prior's, make up the *new* component.
+    """
+
+    def __init__(self, mixture: Mixture, table: Tensor) -> None:
+        self.family = mixture.family
+        counts, statistics = mixture.parts(table)
+        self.weights = mixture.allocation.posterior(counts).mean
+        self.log_weights = self.weights.log()
+        unseen = len(self.weights) - len(table)
+        self.components = self.family.posterior(
+            torch.nn.functional.pad(statistics, (0, 0, 0, unseen))
+        )
+        sizes = mixture.sizes(table)
+        order = self.weights[: len(table)].argsort(descending=True, stable=True)
+        self.shown = order[sizes[order] >= sizes.max().clamp(max=_ONE_ROW)]
+
+    def map(self, x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """``reduce`` of ``log p(x_n, k)``, a chunk of rows at a time."""
+        results = []
+        for chunk in Rows(x).chunks(len(self.weights)):
+            log_density = self.family.log_predictive(self.components, chunk.x)
+            results.append(reduce(log_density + self.log_weights.to(log_density)))
+        return torch.cat(results)
+
+    def only_shown(self, log_joint: Tensor) -> Tensor:
+        return log_joint.mT[self.shown].mT
+
+    def shares(self, log_joint: Tensor, clusters: Tensor | None) -> Tensor:
+        """Probabilities among the shown components, summed over ``clusters`` if given."""
+        shares = self.only_shown(log_joint).mT.softmax(0)
+        if clusters is not None:
+            shares = shares.new_zeros(int(clusters.max()) + 1, len(log_joint)).index_add(
+                0, clusters, shares
+            )
+        return shares.mT
+
+    def sample(self, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Rows, and their places in ``shown``, or -1 for a new component."""
+        labels = torch.multinomial(self.weights, size, replacement=True, generator=generator)
+        places = torch.full_like(self.weights, -1, dtype=torch.long)
+        places[self.shown] = torch.arange(len(self.shown), device=places.device)
+        return self.family.sample_predictive(self.components, labels, generator), places[labels]
+
+    @cached_property
+    def linkage(self) -> Tensor:
+        """The hierarchy of the shown components, from fixed draws of each."""
+        generator = make_generator(0, self.weights.device)
+        overlaps = []
+        for k in self.shown:
+            x = self.family.sample_predictive(self.components, k.repeat(_OVERLAP_DRAWS), generator)
+            overlaps.append(self.map(x, self.only_shown).log_softmax(-1).logsumexp(0))
+        return overlap_linkage(torch.stack(overlaps) + self.log_weights[self.shown, None])

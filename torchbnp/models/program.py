@@ -1,0 +1,123 @@
+"""A stick-breaking mixture as a Pyro model and guide."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import effectful
+from torch import Tensor
+
+from torchbnp.distributions import log_stick_weights
+from torchbnp.inference.mixture import Mixture, Posterior
+from torchbnp.inference.natural_elbo import Batch, is_natural, natural_bound
+from torchbnp.inference.parameters import TableParameters
+from torchbnp.inference.rows import Rows
+
+
+@dataclass(frozen=True)
+class Program:
+    """One call of a mixture's model or guide.
+
+    There is a slot for every stick of the truncation; with none given, for each component and
+    one more. The guide keeps the prior in the slots that no component has, and assigns them no row.
+    """
+
+    name: str
+    mixture: Mixture
+    parameters: TableParameters
+    rows: Rows | None
+    batch_size: int | None
+    total: int
+    marginalize: bool
+
+    def model(self) -> Tensor | None:
+        if is_natural() and self.rows is not None:
+            with self._plate() as index:
+                batch = Batch(self._batch(index), self.rows, self.total)
+            pyro.factor(f"{self.name}.elbo", natural_bound(self.mixture, self.parameters, batch))
+            return None
+
+        empty = torch.zeros_like(self.parameters.read(self.mixture).table)
+        prior = self._posterior(empty)
+        sticks, draw = self._sample_globals(prior)
+        log_weights = log_stick_weights(sticks)
+        # As pyro.deterministic, whose float32 zero TraceEnum_ELBO cannot mix with float64 terms.
+        weights = dist.Delta(log_weights.exp(), event_dim=1)
+        pyro.sample(f"{self.name}.weights", weights, obs=weights.v, infer={"_deterministic": True})
+        choice = dist.Categorical(logits=log_weights)
+        with self._plate() as index, self._scale(index):
+            x = None if self.rows is None else self._batch(index).x.double()
+            labels = None if self.marginalize else pyro.sample(f"{self.name}.assignments", choice)
+            likelihood = self.mixture.family.likelihood(prior.components, draw, labels)
+            if self.marginalize:
+                likelihood = dist.MixtureSameFamily(choice, likelihood)
+            return pyro.sample(f"{self.name}.x", likelihood, obs=x)
+
+    def guide(self) -> None:
+        if is_natural() and self.rows is not None:
+            return
+        blocks = [
+            _param(f"{self.name}.table.{n}", block)
+            for n, block in enumerate(self.parameters.live_blocks())
+        ]
+        table = self.parameters.table(self.mixture, blocks)
+        posterior = self._posterior(table)
+        self._sample_globals(posterior)
+        if self.marginalize or self.rows is None:
+            return
+        with self._plate() as index, self._scale(index):
+            # These responsibilities maximise the ELBO, so no gradient need pass through them.
+            with torch.no_grad():
+                x = self._batch(index).x.double()
+                logits = torch.add(*self.mixture.local_terms(posterior, x))
+                logits[:, len(table) :] = -torch.inf
+            choice = dist.Categorical(logits=logits)
+            pyro.sample(f"{self.name}.assignments", choice, infer={"enumerate": "parallel"})
+
+    def _posterior(self, table: Tensor) -> Posterior:
+        slots = self.mixture.allocation.truncation or len(table) + 1
+        table = torch.nn.functional.pad(table, (0, 0, 0, slots - len(table)))
+        counts, statistics = self.mixture.parts(table)
+        sticks = self.mixture.allocation.posterior(counts)
+        a, b = sticks.concentration1[: slots - 1], sticks.concentration0[: slots - 1]
+        return Posterior(type(sticks)(a, b), self.mixture.family.posterior(statistics))
+
+    def _sample_globals(self, law: Posterior) -> tuple[Tensor, Tensor]:
+        sticks = pyro.sample(f"{self.name}.sticks", law.weights.logit_sticks())
+        return sticks, pyro.sample(f"{self.name}.components", law.components.to_event())
+
+    def _plate(self) -> AbstractContextManager[Any]:
+        size = self.total if self.rows is None else len(self.rows)
+        subsample = None if self.batch_size is None else min(self.batch_size, size)
+        return pyro.plate(
+            f"{self.name}.rows", size, subsample, device=str(self.parameters.ids.device)
+        )
+
+    def _batch(self, index: Tensor) -> Rows:
+        assert self.rows is not None
+        return self.rows if len(index) == len(self.rows) else self.rows[index]
+
+    def _scale(self, index: Tensor) -> AbstractContextManager[Any]:
+        if self.rows is None:
+            return pyro.poutine.scale(scale=1.0)
+        weights = self._batch(index).weights
+        # Pyro takes only positive scales.
+        each = 1.0 if weights is None else weights.clamp(min=1e-300)
+        return pyro.poutine.scale(scale=each * (self.total / len(self.rows)))
+
+
+def _param(name: str, parameter: Tensor) -> Tensor:
+    """Like ``pyro.param``, but the module owns the value and the store only lists it.
+
+    Reading from the store would let two instances with one name, or a copy and its original,
+    share their parameters.
+    """
+    if not parameter.requires_grad:
+        return parameter
+    pyro.get_param_store()[name] = parameter
+    value = parameter.view_as(parameter)
+    value.unconstrained = lambda: parameter  # type: ignore[attr-defined]
+    return effectful(lambda _: value, type="param")(name, name=name)
