@@ -1,0 +1,22 @@
+PYTHON ?= python3
+
+.PHONY: demo test benchmarks
+
+demo: .venv/demo/ready
+	.venv/demo/bin/python examples/demo.py
+
+test: .venv/test/ready
+	.venv/test/bin/ruff check .
+	.venv/test/bin/ruff format --check .
+	.venv/test/bin/mypy
+	.venv/test/bin/lint-imports
+	.venv/test/bin/pytest -q -n auto --maxprocesses 8
+
+# Only makes the environment. docs/benchmarks.md gives the commands.
+benchmarks: .venv/benchmarks/ready
+
+# One environment for each extra in setup.cfg, at the versions in constraints.txt.
+.venv/%/ready: setup.cfg constraints.txt
+	$(PYTHON) -m venv --clear .venv/$*
+	.venv/$*/bin/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
