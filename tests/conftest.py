@@ -9,6 +9,7 @@ torch.set_num_threads(1)  # the suite runs one process per core
 def _fresh_globals():
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off
 
 
 @pytest.fixture(params=["cpu", "cuda"])
