@@ -25,6 +25,8 @@ SMALL = ["iris", "wine", "penguins", "breast cancer", "digits"]
 DEVELOPMENT = [*SMALL, "usps_umap10", "mnist_umap10", "pendigits"]
 HELD_BACK = ["fashion_umap10", "letter"]
 SEEDS = range(3)
+SHAPES = [(200_000, 2, 16), (200_000, 16, 32), (100_000, 32, 64), (20_000, 128, 32)]
+SHAPES += [(50_000, 7, 50), (30_000, 60, 10)]
 
 warnings.simplefilter("ignore", ConvergenceWarning)
 
@@ -119,18 +121,19 @@ def recovery(options):
     print_table(["planted components", "D = 2", "D = 8", "D = 20"], (row(*c) for c in cases))
 
 
-def our_pass(x, count):
+def our_pass(x, count, covariance="full"):
     """Seconds for a whole step through Pyro's SVI, and the model that takes it."""
-    model = DPMixture(truncation=count)
+    model = DPMixture(covariance, truncation=count)
     svi = SVI(model.model, model.guide, Adam({}), NaturalELBO(moves_every=None))
     svi.step(x)
     assert len(model.table) == count
     return best_time(lambda: svi.step(x), 0.5), model
 
 
-def scikit_learn_pass(x, count):
+def scikit_learn_pass(x, count, covariance="full"):
     part = x[:20_000]
-    model = BayesianGaussianMixture(n_components=count, max_iter=1, random_state=0).fit(part)
+    model = BayesianGaussianMixture(n_components=count, covariance_type=covariance, max_iter=1)
+    model.fit(part)
     return best_time(lambda: model._m_step(part, model._e_step(part)[1]), 0.5) * len(x) / len(part)
 
 
@@ -154,9 +157,6 @@ def torchgmm_pass(x, count, model):
 
 
 def one_pass(options):
-    shapes = [(200_000, 2, 16), (200_000, 16, 32), (100_000, 32, 64), (20_000, 128, 32)]
-    shapes += [(50_000, 7, 50), (30_000, 60, 10)]
-
     def row(rows, dim, count, clusters):
         double = planted([rows // clusters] * clusters, dim)[0]
         single = double.astype(np.float32)
@@ -168,7 +168,17 @@ def one_pass(options):
 
     header = ["N, D, K", "clusters", "float32", "float64", "torchgmm float32"]
     header += ["scikit-learn float32", "scikit-learn float64"]
-    print_table(header, (row(*shape, n) for shape in shapes for n in (shape[2], 1)))
+    print_table(header, (row(*shape, n) for shape in SHAPES for n in (shape[2], 1)))
+
+
+def covariances(options):
+    def row(rows, dim, count):
+        x = planted([rows // count] * count, dim)[0].astype(np.float32)
+        times = [(our_pass(x, count, k)[0], scikit_learn_pass(x, count, k)) for k in kinds]
+        return f"{rows:,}, {dim}, {count}", *(f"{1e3 * a:.1f} ({b / a:.1f}x)" for a, b in times)
+
+    kinds = ["tied", "diag", "spherical"]
+    print_table(["N, D, K", *kinds], (row(*shape) for shape in SHAPES[:4]))
 
 
 def calls(options):
@@ -212,4 +222,4 @@ def memory(options):
 
 if __name__ == "__main__":
     parts = {"quality": quality, "large": large, "recovery": recovery, "pass": one_pass}
-    main(__doc__, {**parts, "calls": calls, "memory": memory})
+    main(__doc__, {**parts, "covariances": covariances, "calls": calls, "memory": memory})

@@ -4,7 +4,7 @@ import torch
 from scipy.special import entr, logsumexp, softmax
 
 from torchbnp.ops.dispatch import FUSED_ROWS
-from torchbnp.ops.gaussian import Units, log_kernels, moments
+from torchbnp.ops.gaussian import Units, log1p_squares, log_kernels, moments
 from torchbnp.ops.softmax import assign
 
 DTYPES = [torch.float32, torch.float64]
@@ -58,6 +58,21 @@ def test_moments_match_numpy(rows, dim, diagonal, dtype):
     second = w.T @ z**2 if diagonal else np.stack([((z.T * k) @ z).ravel() for k in w.T])
     expected = np.hstack([w.sum(0)[:, None], w.T @ z, second])
     np.testing.assert_allclose(moments(x, units, weights, diagonal), expected, 1e-10, 1e-9)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("dim", "spread"), [(1, 3), (21, 3), (300, 1), (300, 100)])
+def test_diagonal_whiteners_match_numpy(rows, dim, spread, dtype):
+    x, z, units, means, _ = problem(rows, dim, dtype, spread)
+    whiteners, constants = torch.rand(5, dim).double() + 0.1, torch.randn(5).double()
+    squares = np.square((z[:, None] - means.numpy()) * whiteners.numpy())
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-8
+    found = log_kernels(x, units, means, whiteners, constants)
+    np.testing.assert_allclose(found, constants.numpy() - squares.sum(-1), tolerance, tolerance)
+    found = log1p_squares(x, units, means, whiteners)
+    np.testing.assert_allclose(found, np.log1p(squares).sum(-1), 1e-10, 1e-12)
 
 
 @pytest.mark.parametrize("rows", ROWS)

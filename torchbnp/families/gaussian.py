@@ -21,7 +21,7 @@ from torchbnp.families.covariance import Kind, Layout
 from torchbnp.families.gaussian_prior import GaussianPrior
 from torchbnp.families.rounded_normal import RoundedNormal
 from torchbnp.ops.dispatch import rows_per_chunk
-from torchbnp.ops.gaussian import Units, log_kernels, moments
+from torchbnp.ops.gaussian import Units, log1p_squares, log_kernels, moments
 
 _JITTER = 1e-12  # of each second moment, which outweighs the rounding error of its sum
 _TINY = 1e-30
@@ -172,18 +172,15 @@ class Gaussian(Family):
         whiteners = whiteners * shrinkage.view(-1, *[1] * (whiteners.ndim - 1))
         if self.covariance == "diag":
             size = 1
-            parts = self.units.standardize(x).split(rows_per_chunk(means.numel(), x.device))
-            decay = torch.cat(
-                [((z[:, None] - means) * whiteners).square().log1p().sum(-1) for z in parts]
-            )
+            decay = log1p_squares(x, self.units, means, whiteners)
         else:
             size = layout.dim
             kernels = log_kernels(x, self.units, means, whiteners, torch.zeros_like(shrinkage))
-            decay = kernels.neg().clamp(0, torch.finfo(kernels.dtype).max).log1p()
+            decay = kernels.neg_().clamp_(0, torch.finfo(kernels.dtype).max).log1p_()
         gammas = ((dof + size) / 2).lgamma() - (dof / 2).lgamma() + size / 2 * math.log(2)
         log_det = layout.diagonal(whiteners).log().sum(-1)
         constants = layout.dim / size * gammas + log_det - self._log_volume()
-        return torch.addcmul(constants.to(decay), decay, (dof + size).to(decay), value=-0.5)
+        return decay.mul_((-(dof + size) / 2).to(decay)).add_(constants.to(decay))
 
     def sample_predictive(
         self, posterior: NormalWishart, labels: Tensor, generator: torch.Generator

@@ -16,7 +16,7 @@ from torch.distributions import kl_divergence
 from torchbnp.allocations import Allocation
 from torchbnp.families import Family
 from torchbnp.inference.rows import Rows
-from torchbnp.ops.softmax import Assignment, assign
+from torchbnp.ops.softmax import Assignment, assign, log_sum_exp
 
 
 class Posterior(NamedTuple):
@@ -63,7 +63,7 @@ class Mixture:
         """The rows' part of the ELBO at the best responsibilities, differentiable in the rows."""
         total = rows.x.new_zeros((), dtype=torch.float64)
         for chunk in rows.chunks(size):
-            bounds = torch.add(*self.local_terms(posterior, chunk.x)).logsumexp(-1)
+            bounds = log_sum_exp(torch.add(*self.local_terms(posterior, chunk.x)))
             total = total + (bounds.sum() if chunk.weights is None else bounds @ chunk.weights)
         return total
 

@@ -18,6 +18,7 @@ from torchbnp.memory import require_memory
 from torchbnp.models.base import MixtureModule
 from torchbnp.models.hierarchy import cut
 from torchbnp.models.program import Program
+from torchbnp.ops.softmax import log_sum_exp
 
 
 class DPMixture(MixtureModule):
@@ -184,7 +185,7 @@ class DPMixture(MixtureModule):
     def log_prob(self, x: Any) -> Tensor:
         """The log posterior predictive density of each row, in the user's units; ``N``."""
         predictive, x = self._predictive(), self._read(x).x
-        return predictive.map(x, lambda joint: joint.logsumexp(-1)).to(x.dtype)
+        return predictive.map(x, log_sum_exp).to(x.dtype)
 
     forward = log_prob
 

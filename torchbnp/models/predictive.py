@@ -39,7 +39,7 @@ class Predictive:
         results = []
         for chunk in Rows(x).chunks(len(self.weights)):
             log_density = self.family.log_predictive(self.components, chunk.x)
-            results.append(reduce(log_density + self.log_weights.to(log_density)))
+            results.append(reduce(log_density.add_(self.log_weights.to(log_density))))
         return torch.cat(results)
 
     def only_shown(self, log_joint: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two halves of a pass over Gaussian components: log-kernels and weighted moments.
+"""The hot loops of Gaussian components: log-kernels and weighted moments.
 
 Rows come in the user's units, and everything else is in the standard units
 ``z = (x - origin) / scale``, so that the data is never copied whole. The plain forms work in
@@ -39,22 +39,43 @@ def log_kernels(
     Returns:
         ``... x N x K``, stored with the rows contiguous.
     """
-    if whiteners.ndim == means.ndim:
+    (count, dim), diagonal = means.shape[-2:], whiteners.ndim == means.ndim
+    if is_fusable(x, whiteners.numel(), means, whiteners):
+        from torchbnp.ops.whitening_cpu import DIAGONAL, TRIANGULAR, reduce_whitened
+
+        flat = (part.flatten(0, constants.ndim - 1) for part in (means, whiteners, constants))
+        kernels = reduce_whitened(DIAGONAL if diagonal else TRIANGULAR, x, *units, *flat)
+        return kernels.unflatten(0, constants.shape).mT
+    if diagonal:
         z, precisions = units.standardize(x).mT, whiteners.square()
         constants = constants - (precisions * means.square()).sum(-1)
         return (constants[..., None] + 2 * precisions * means @ z - precisions @ z.square()).mT
-    count, dim = means.shape[-2:]
-    if is_fusable(x, whiteners.numel(), means, whiteners):
-        from torchbnp.ops import gaussian_cpu
-
-        flat = means.reshape(-1, dim), whiteners.reshape(-1, dim, dim), constants.reshape(-1)
-        return gaussian_cpu.log_kernels(x, *units, *flat).unflatten(0, constants.shape).mT
     affine = torch.cat([-whiteners @ means[..., None], whiteners], -1).flatten(-3, -2)
     parts = [
         (affine @ _augment(rows, units).mT).square().unflatten(-2, (count, dim)).sum(-2)
         for rows in x.split(rows_per_chunk(means.numel(), x.device), -2)
     ]
     return (constants[..., None] - torch.cat(parts, -1)).mT
+
+
+def log1p_squares(x: Tensor, units: Units, means: Tensor, whiteners: Tensor) -> Tensor:
+    """``Σ_d log(1 + w_kd² (z_nd − mean_kd)²)``, from ``N x D`` and ``K x D``; ``N x K``."""
+
+    def plain(x: Tensor) -> Tensor:
+        parts = units.standardize(x).split(rows_per_chunk(means.numel(), x.device))
+        return torch.cat(
+            [((z[:, None] - means) * whiteners).square().log1p().sum(-1) for z in parts]
+        )
+
+    if not is_fusable(x, 8 * means.numel(), means, whiteners):
+        return plain(x)
+    from torchbnp.ops.whitening_cpu import PRODUCT, reduce_whitened
+
+    ones = means.new_ones(len(means))
+    sums = reduce_whitened(PRODUCT, x.double(), *units, means, whiteners, ones).log_().T
+    overflowed = ~sums.sum(1).isfinite()
+    sums[overflowed] = plain(x[overflowed])
+    return sums
 
 
 def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
@@ -70,14 +91,14 @@ def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
         ``... x K x (1 + D + D²)``, or ``... x K x (1 + 2 D)``, in float64.
     """
     weights, size = weights.mT, x.shape[-1] + 1
-    if diagonal:
-        z = _augment(x, units)
-        return weights.double() @ torch.cat([z, z[..., 1:].square()], -1)
     count = weights[..., 0].numel()
-    if is_fusable(x, count * size**2, weights):
-        from torchbnp.ops import gaussian_cpu
+    if is_fusable(x, count * size * (1 if diagonal else size), weights):
+        from torchbnp.ops import moments_cpu
 
-        total = gaussian_cpu.moments(x, *units, weights.flatten(0, -2))
+        total = moments_cpu.moments(x, *units, weights.flatten(0, -2), diagonal)
+    elif diagonal:
+        z = _augment(x, units)
+        total = weights.double() @ torch.cat([z, z.square()], -1)
     else:
         step = rows_per_chunk(count * size, x.device)
         total = x.new_zeros((), dtype=torch.float64)
@@ -85,8 +106,8 @@ def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
             z = _augment(rows, units)
             weighted = part[..., None, :] * z.mT.contiguous()[..., None, :, :]
             total = total + weighted.flatten(-3, -2) @ z
-    total = total.view(*weights.shape[:-1], size, size)
-    return torch.cat([total[..., 0], total[..., 1:, 1:].flatten(-2)], -1)
+    total = total.reshape(*weights.shape[:-1], -1, size)
+    return torch.cat([total[..., 0, :], total[..., 1:, 1:].flatten(-2)], -1)
 
 
 def _augment(x: Tensor, units: Units) -> Tensor:

@@ -9,8 +9,9 @@ the registers that the processor has.
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
-from numba import extending, types
+from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
@@ -79,6 +80,14 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
         builder.store(args[2], _address(context, builder, signature, args, vector), align=1)
 
     return types.void(array, types.intp, vector), generate
+
+
+@njit(cache=True)
+def aligned_zeros(size: int, dtype: Any) -> np.ndarray[Any, Any]:
+    """A buffer that starts on a cache line, so that no vector in it straddles two."""
+    buffer = np.zeros(size + 16, dtype)
+    skip = (64 - np.int64(buffer.ctypes.data) % 64) // buffer.itemsize
+    return buffer[skip : skip + size]
 
 
 def _define(operation: Any, instruction: str) -> None:

@@ -48,6 +48,12 @@ def assign(log_likelihood: Tensor, log_weights: Tensor, weights: Tensor | None) 
     return Assignment(logits.view(*batch, count, rows).mT, *totals)
 
 
+def log_sum_exp(logits: Tensor) -> Tensor:
+    """Over the last dimension. ``torch.logsumexp`` is far slower where terms underflow."""
+    largest = logits.detach().amax(-1)
+    return (logits - largest[..., None]).clamp_(min=2 * _CUTOFF).exp_().sum(-1).log() + largest
+
+
 def _normalize(logits: Tensor, log_weights: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     """Turn ``B x K x N`` logits into responsibilities, in place.
 
