@@ -221,3 +221,19 @@ def test_a_single_weight(law):
         assert_close(result, torch.zeros(2, 1))
     for result in [wide.log_prob(wide.sample()), wide.entropy(), kl_divergence(wide, law)]:
         assert_close(result, torch.zeros(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shift", [-5.0, 5.0])
+def test_a_guide_gains_nothing_from_group_sticks_that_underflow(dtype, shift):
+    head, tail = torch.tensor([0.5, 0.3, 0.2]).log(), -300 - torch.arange(100.0)
+    model, guide = (
+        GroupSticks(beta, log_top_weights=torch.cat([head, tail + x]).to(dtype)).logit_sticks()
+        for beta, x in [(2.0, 0.0), (4.0, shift)]
+    )
+    logits = guide.sample((4000,))
+    kl = torch.distributions.kl_divergence(
+        *(torch.distributions.Dirichlet(beta * head.exp()) for beta in (4.0, 2.0))
+    )
+    estimate = (guide.log_prob(logits) - model.log_prob(logits)).mean()
+    assert estimate.item() == pytest.approx(kl.item(), abs=0.05)

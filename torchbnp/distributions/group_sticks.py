@@ -15,7 +15,12 @@ from torchbnp.distributions.parameters import (
     validating,
 )
 from torchbnp.distributions.rounding import exact_log
-from torchbnp.distributions.special import lgamma_from_log, log_rising_from_log, log_shifted
+from torchbnp.distributions.special import (
+    lgamma_from_log,
+    log_beta,
+    log_rising_from_log,
+    log_shifted,
+)
 from torchbnp.distributions.stick_breaking import log_tails
 
 
@@ -24,7 +29,8 @@ class GroupSticks(BetaSticks):
 
     Late top weights underflow any float, so they are held as logs. Densities, means and
     :meth:`log_marginal` use those logs exactly. A stick whose concentration is below 1e-30 (1e-100
-    in float64) has a logit too large to store, and is drawn as if it had that concentration.
+    in float64) has a logit too large to store. It is drawn, and that draw is scored, as if it had
+    that concentration.
 
     Args:
         concentration: The group's ``β``.
@@ -102,6 +108,14 @@ class GroupSticks(BetaSticks):
     def _log_normalizers(self) -> Tensor:
         later = lgamma_from_log(self._log_later)
         return lgamma_from_log(self._log_shares[..., :-1]) + later.diff(dim=-1)
+
+    def _logit_log_density(self, log_taken: Tensor, log_left: Tensor) -> Tensor:
+        # Sticks drawn at the least concentration land beyond this, and must be scored by the law
+        # that drew them, or an ELBO has no bound. Either law has under 1e-10 of its mass nearer.
+        far = log_taken + log_left < -1e-10 / least_concentration(self.concentration.dtype)
+        a, b = self._concentrations()
+        normalizers = log_beta(a, b).where(far, self._log_normalizers())
+        return (a * log_taken + b * log_left - normalizers).sum(-1)
 
     def _log_mean(self) -> Tensor:
         return self._log_shares - self._log_later[..., :1]
