@@ -364,3 +364,18 @@ PLANE = DirichletProcess(1.0, dist.MultivariateNormal(torch.zeros(2), torch.eye(
 def test_bad_input(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+@pytest.mark.parametrize("base", [UNIT, dist.Poisson(3.0)], ids=["distinct", "repeated"])
+def test_log_prob_is_exact_at_the_lightest_atoms(base):
+    beta = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    top, groups = HierarchicalDirichletProcess([2.0, beta], base).rsample(groups=3)
+    same = top.atoms[:, None, None] == top.atoms
+    expected = groups.log_weights.where(same, -torch.inf).logsumexp(-1)
+    found = groups.log_prob(top.atoms[:, None])
+    assert expected.min() < -50
+    assert_close(found, expected)
+    assert_close(
+        *(torch.autograd.grad(x.sum(), beta, retain_graph=True) for x in (found, expected))
+    )
+    assert groups.log_prob([[-1.0], [0.5], [1e9]]).eq(-torch.inf).all()

@@ -55,8 +55,8 @@ def mass_up_to(atoms: Tensor, weights: Tensor, value: Tensor) -> Tensor:
     return look_up(sums, count_up_to(ordered, value))
 
 
-def mass_at(atoms: Tensor, weights: Tensor, value: Tensor, event_dim: int) -> Tensor:
-    """The sum of the ``batch x K`` weights whose atoms equal ``value``."""
+def log_mass_at(atoms: Tensor, log_weights: Tensor, value: Tensor, event_dim: int) -> Tensor:
+    """The log of the sum of the ``batch x K`` weights whose atoms equal ``value``."""
     labels, queries = _comparable(atoms, value)
     if event_dim:  # number the distinct events, so that they too can be sorted
         rows = [x.flatten(-event_dim) for x in (labels, queries)]
@@ -64,11 +64,20 @@ def mass_at(atoms: Tensor, weights: Tensor, value: Tensor, event_dim: int) -> Te
         numbers = flat.unique(dim=0, return_inverse=True)[1].split(
             [x[..., 0].numel() for x in rows]
         )
-        labels, queries = (
-            n.view(x.shape[:-1]).double() for n, x in zip(numbers, rows, strict=True)
-        )
-    just_below = queries.nextafter(queries.new_tensor(-torch.inf))
-    return mass_up_to(labels, weights, queries) - mass_up_to(labels, weights, just_below)
+        labels, queries = (n.view(x.shape[:-1]) for n, x in zip(numbers, rows, strict=True))
+    labels = labels.movedim(0, -1).contiguous()
+    ordered = labels.sort().values
+    # Equal atoms pool their weights at the place of the last of them.
+    logs, places = torch.broadcast_tensors(
+        log_weights, torch.searchsorted(ordered, labels, right=True) - 1
+    )
+    peaks = torch.zeros_like(logs).scatter_reduce(
+        -1, places, logs.detach(), "amax", include_self=False
+    )
+    sums = torch.zeros_like(logs).scatter_add(-1, places, (logs - peaks.gather(-1, places)).exp())
+    place = (count_up_to(ordered, queries) - 1).clamp(min=0)
+    found = look_up(ordered, place) == queries
+    return look_up(peaks + sums.where(sums > 0, 1).log(), place).where(found, -torch.inf)
 
 
 def _comparable(atoms: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchbnp.processes.atoms import as_draws, mass_at, mass_up_to, pick
+from torchbnp.processes.atoms import as_draws, log_mass_at, mass_up_to, pick
 from torchbnp.processes.base_measure import AtomicDistribution, base_cdf, draw_atoms, support_of
 from torchbnp.processes.random_measure import RandomMeasure
 
@@ -46,11 +46,11 @@ class PosteriorBase(AtomicDistribution):
         """The log of the mass at an observed value, and elsewhere of the weighted density."""
         value = self._query(value)
         alpha, prior = self.concentration.double(), self.base.log_prob(value).double()
-        count = mass_at(self.data, self._ones(), value, len(self.event_shape))
-        seen, fresh = count.clamp(min=1).log(), alpha.log() + prior
+        log_count = log_mass_at(self.data, self._ones().log(), value, len(self.event_shape))
+        seen, fresh = log_count.clamp(min=0), alpha.log() + prior
         if support_of(self.base).is_discrete or isinstance(self.base, RandomMeasure):
             seen = seen.logaddexp(fresh)
-        return self._cast(seen.where(count > 0, fresh) - (alpha + len(self.data)).log())
+        return self._cast(seen.where(log_count >= 0, fresh) - (alpha + len(self.data)).log())
 
     @property
     def mean(self) -> Tensor:

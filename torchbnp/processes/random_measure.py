@@ -16,7 +16,7 @@ from torchbnp.distributions.log_sampling import (
     rsample_logit_beta,
 )
 from torchbnp.memory import require_memory
-from torchbnp.processes.atoms import as_draws, count_up_to, mass_at, mass_up_to, pick
+from torchbnp.processes.atoms import as_draws, count_up_to, log_mass_at, mass_up_to, pick
 from torchbnp.processes.base_measure import AtomicDistribution, draw_atoms
 
 TOLERANCE = 1e-6
@@ -93,8 +93,8 @@ class RandomMeasure(AtomicDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         """The log of the mass at ``value``, which is ``−∞`` except at the atoms."""
-        atoms, weights = self._atoms(), self._current()[0].exp()
-        return self._cast(mass_at(atoms, weights, self._query(value), len(self.event_shape)).log())
+        atoms, logs = self._atoms(), self._current()[0]
+        return self._cast(log_mass_at(atoms, logs, self._query(value), len(self.event_shape)))
 
     @property
     def mean(self) -> Tensor:
