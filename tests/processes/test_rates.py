@@ -176,3 +176,11 @@ def test_batches_broadcast():
 def test_bad_input(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("size", [50, 1000])
+def test_normalised_weights_have_an_infinite_rate(size):
+    weights = np.random.default_rng(0).dirichlet(np.ones(size), 500)
+    assert weights_rate(weights, [1, 1]).isinf().all()
+    assert weights_rate(torch.randn(500, size).mul(3).softmax(-1)).isinf().all()
+    assert_close(weights_rate(weights * (1 - 1e-12)).mean().item(), 27.631, rtol=1e-4, atol=0)

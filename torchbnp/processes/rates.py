@@ -88,13 +88,13 @@ def weights_rate(
     """
     place = result_placement(z, concentrations)
     weights = torch.atleast_1d(as_array(z, "z")).to(place["device"])
-    rounding, weights = 2 * torch.finfo(weights.dtype).eps, weights.double()
+    eps, weights = torch.finfo(weights.dtype).eps, weights.double()
     require(weights >= 0, weights, "z must not be negative")
     total = weights.sum(-1, keepdim=True)
     require(total < 1 + SUM_TOLERANCE, total, "z must sum to at most 1")
 
     # Only the split between these weights and the rest matters. The base is all in the rest.
-    infinite = total >= 1 - rounding
+    infinite = total >= 1 - eps * (weights > 0).sum(-1, keepdim=True).double().sqrt().clamp(min=2)
     total = total.masked_fill(infinite, 0.5) + 1e-300
     last = torch.cat([total.log(), (-total).log1p()], -1)
     first = last.new_tensor([_LOG_ZERO, 0])
