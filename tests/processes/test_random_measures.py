@@ -379,3 +379,31 @@ def test_log_prob_is_exact_at_the_lightest_atoms(base):
         *(torch.autograd.grad(x.sum(), beta, retain_graph=True) for x in (found, expected))
     )
     assert groups.log_prob([[-1.0], [0.5], [1e9]]).eq(-torch.inf).all()
+
+
+def test_a_gamma_base_is_differentiable_in_its_shape():
+    shape, edges = torch.tensor(2.5).double().requires_grad_(), [0.0, 0.3, 2.0, 9.0]
+    masses = DirichletProcess(2.0, dist.Gamma(shape, 1.5)).partition(edges).mean.cumsum(-1)
+    low, exact, high = (stats.gamma(2.5 + x, scale=1 / 1.5).cdf(edges) for x in (-1e-5, 0, 1e-5))
+    slopes = [torch.autograd.grad(x, shape, retain_graph=True)[0] for x in masses[:-1]]
+    np.testing.assert_allclose(masses[:-1].detach(), exact, atol=1e-9)
+    np.testing.assert_allclose(slopes, (high - low) / 2e-5, rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("base", "empty"),
+    [
+        (dist.Categorical(torch.tensor([0.5, 0.0, 0.5])), 1),
+        (dist.Categorical(torch.tensor([0.5, 0.0, 0.5])).expand([2]), 1),
+        (dist.Bernoulli(0.3), 2),
+        (
+            dist.MixtureSameFamily(
+                dist.Categorical(torch.tensor([1.0, 0.0])),
+                dist.Normal(torch.tensor([-50.0, 50.0]), 1.0),
+            ),
+            2,
+        ),
+    ],
+)
+def test_a_cell_that_the_base_cannot_reach_is_empty(base, empty):
+    assert DirichletProcess(1e6, base).partition([0.5, 1.5]).mean[..., empty].max() < 1e-30

@@ -184,3 +184,11 @@ def test_normalised_weights_have_an_infinite_rate(size):
     assert weights_rate(weights, [1, 1]).isinf().all()
     assert weights_rate(torch.randn(500, size).mul(3).softmax(-1)).isinf().all()
     assert_close(weights_rate(weights * (1 - 1e-12)).mean().item(), 27.631, rtol=1e-4, atol=0)
+
+
+def test_a_categorical_keeps_its_zeros_and_its_smallest_masses():
+    categorical = torch.distributions.Categorical
+    tiny = categorical(logits=torch.tensor([0.0, -200.0]))
+    assert_close(measure_rate(tiny, [0.5, 0.5]), torch.tensor(100 - math.log(2)))
+    lacking = categorical(torch.tensor([1.0, 0.0]))
+    assert measure_rate(lacking, [0.5, 0.5]) == measure_rate(lacking, [0.5, 0.5]) == math.inf

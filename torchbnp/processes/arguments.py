@@ -52,6 +52,13 @@ def as_measure(data: Any, name: str) -> Tensor:
     return values / total
 
 
+def category_masses(law: torch.distributions.Categorical) -> Tensor:
+    """In float64, from the parameter that was given: torch's conversions floor or lose masses."""
+    given = law._param.double()
+    is_probs = law._param is vars(law).get("probs")
+    return given / given.sum(-1, keepdim=True) if is_probs else given.softmax(-1)
+
+
 def result_placement(*arguments: Any) -> dict[str, Any]:
     """The dtype and device of the tensors among the arguments; without any, float64."""
     return placement(tensors_among(*arguments), torch.float64)

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from torchbnp.distributions.parameters import placement, require
 from torchbnp.memory import require_memory
-from torchbnp.processes.arguments import as_array, as_measure
+from torchbnp.processes.arguments import as_array, as_measure, category_masses
 from torchbnp.processes.atoms import as_query, mass_up_to
 from torchbnp.processes.tails import log_logit_tail
 
@@ -116,7 +116,7 @@ def base_cdf(base: Distribution, value: Tensor) -> Tensor:
         return base._precise_cdf(value)
     if isinstance(base, dist.MixtureSameFamily):
         each = base_cdf(base.component_distribution, value[..., None])
-        return (each * base.mixture_distribution.logits.double().softmax(-1)).sum(-1).clamp(max=1)
+        return (each * category_masses(base.mixture_distribution)).sum(-1).clamp(max=1)
     value = value.double().expand(torch.broadcast_shapes(value.shape, base.batch_shape))
     support = support_of(base)
     lower, upper = _bounds(support, value)
@@ -142,6 +142,12 @@ def _cdf_inside(base: Any, value: Tensor) -> Tensor:
             sign *= transform.sign
         cdf = base_cdf(base.base_dist, value)
         return (1 - sign) / 2 + sign * cdf
+    if isinstance(base, dist.Gamma):
+        return _gamma_cdf(base.concentration.double(), base.rate * value)
+    if isinstance(base, dist.Bernoulli):
+        return torch.where(value < 0, 0, torch.where(value < 1, 1 - base.probs.double(), 1))
+    if isinstance(base, dist.Categorical):
+        return mass_up_to(base.enumerate_support(expand=False), category_masses(base), value)
     with contextlib.suppress(NotImplementedError):
         return base.cdf(value)
     if isinstance(base, dist.Beta):
@@ -167,3 +173,11 @@ def _cdf_inside(base: Any, value: Tensor) -> Tensor:
 def _beta_tail(logit: Tensor, a: Tensor, b: Tensor) -> Tensor:
     logit, a, b = torch.broadcast_tensors(logit, a.double(), b.double())
     return log_logit_tail(logit, (a / b).log(), (a + b)[..., None]).exp()
+
+
+def _gamma_cdf(shape: Tensor, value: Tensor) -> Tensor:
+    """Torch's has no derivative in the shape. It is minus the density times a draw's derivative."""
+    a, x = torch.broadcast_tensors(shape.detach(), value.detach())
+    density = dist.Gamma(a, torch.ones_like(a), validate_args=False).log_prob(x).exp()
+    slope = (density * torch._standard_gamma_grad(a, x)).nan_to_num(0, 0, 0)
+    return torch.special.gammainc(a, value) - slope * (shape - a)

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
 from torchbnp.distributions.parameters import require
 from torchbnp.processes.arguments import (
@@ -15,6 +16,7 @@ from torchbnp.processes.arguments import (
     as_array,
     as_concentrations,
     as_measure,
+    category_masses,
     common_batch,
     result_placement,
 )
@@ -47,10 +49,9 @@ def measure_rate(
         return_intermediates: Whether to return the minimising ``ν_1, …, ν_{L−1}`` too, with shape
             ``... x (L − 1) x K``. They are NaN where the rate is infinite.
     """
-    mu, base = (
-        x.probs if isinstance(x, torch.distributions.Categorical) else x for x in (mu, base)
-    )
-    place = result_placement(mu, base, concentrations)
+    given = (x.logits if isinstance(x, Categorical) else x for x in (mu, base))
+    place = result_placement(*given, concentrations)
+    mu, base = (category_masses(x) if isinstance(x, Categorical) else x for x in (mu, base))
     last = as_measure(mu, "mu").to(place["device"])
     first = as_measure(base, "base").to(last.device)
     if first.shape[-1] != last.shape[-1]:
