@@ -407,3 +407,10 @@ def test_a_gamma_base_is_differentiable_in_its_shape():
 )
 def test_a_cell_that_the_base_cannot_reach_is_empty(base, empty):
     assert DirichletProcess(1e6, base).partition([0.5, 1.5]).mean[..., empty].max() < 1e-30
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_one_observation_and_numbers_of_groups_may_be_arrays(convert):
+    assert DirichletProcess(2.0, NORMAL).posterior(convert(0.3)).concentration == 3
+    hdp = HierarchicalDirichletProcess([1.0, 2.0, 3.0], NORMAL)
+    assert hdp.sample(groups=convert([2, 3]))[-1].batch_shape == (2, 3)

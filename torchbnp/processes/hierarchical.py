@@ -84,7 +84,7 @@ class HierarchicalDirichletProcess:
     def _branches(self, groups: Groups) -> list[tuple[int, ...]]:
         if groups is None:
             return [()] * (self.depth - 1)
-        counts = groups if isinstance(groups, Sequence) else [groups]
+        counts = torch.as_tensor(groups).flatten().tolist()
         if len(counts) != self.depth - 1:
             raise ValueError(
                 f"groups needs {self.depth - 1} number(s), one for each level below the top, "

@@ -15,7 +15,10 @@ from torchbnp.processes.base_measure import base_placement, cell_masses, draw_at
 
 
 class PointPattern(NamedTuple):
-    """Sets of points ``... x M x event``, padded to one length; ``mask`` marks the real ones."""
+    """Sets of points ``... x M x event``, padded to one length with any points of the support.
+
+    ``mask`` marks the real ones.
+    """
 
     points: Tensor
     mask: Tensor
