@@ -192,3 +192,15 @@ def test_a_categorical_keeps_its_zeros_and_its_smallest_masses():
     assert_close(measure_rate(tiny, [0.5, 0.5]), torch.tensor(100 - math.log(2)))
     lacking = categorical(torch.tensor([1.0, 0.0]))
     assert measure_rate(lacking, [0.5, 0.5]) == measure_rate(lacking, [0.5, 0.5]) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("atoms", "spread", "depth"), [(2, 1, 3), (2, 30, 3), (3, 10, 4), (50, 1, 3)]
+)
+def test_a_rate_alone_is_as_exact_as_with_its_intermediates(atoms, spread, depth):
+    mu, base = (spread * torch.randn(2, 300, atoms, dtype=torch.float64)).softmax(-1)
+    levels = 10 ** (4 * torch.rand(300, depth, dtype=torch.float64) - 2)
+    exact, _ = measure_rate(mu, base, levels, return_intermediates=True)
+    found = measure_rate(mu, base, levels)
+    assert_close(found, exact, rtol=5e-7, atol=1e-15)
+    assert_close(found, exact, rtol=0, atol=1e-8)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _TOLERANCE = 1e-6  # on a Newton step in the logs, which leaves about its square as the error
+_COST_TOLERANCE = 1e-2  # enough for the cost alone, whose error is that error squared again
 _MOST_STEPS = 200
 _LOG_FLOOR = -2000.0  # a log that overshot much further would lose its digits at no cost
 
@@ -21,17 +22,22 @@ def chain_cost(chain: Tensor, costs: Tensor) -> Tensor:
     return (costs[..., 0] * entropies).sum(0)
 
 
-def cheapest_chain(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
-    """The chain of least cost between two ``N x K`` ends, differentiable in all arguments."""
+def cheapest_chain(first: Tensor, last: Tensor, costs: Tensor, *, cost_only: bool) -> Tensor:
+    """The chain of least cost between two ``N x K`` ends, differentiable in all arguments.
+
+    With ``cost_only`` and no gradient to take, a deep chain is only as exact as its cost needs.
+    """
     if len(costs) == 1:
         return torch.stack([first, last])
+    has_gradient = any(x.requires_grad for x in (first, last, costs))
     with torch.no_grad():
         if len(costs) == 2:
             middle = _cheapest_middle(first, last, costs[0] / costs[1], _TOLERANCE)[None]
         else:
-            middle = _cheapest_middles(first, last, costs)
+            tolerance = _COST_TOLERANCE if cost_only and not has_gradient else _TOLERANCE
+            middle = _cheapest_middles(first, last, costs, tolerance)
     chain = torch.cat([first[None], middle, last[None]])
-    if chain.requires_grad or costs.requires_grad:
+    if has_gradient:
         # A Newton step from the minimum goes nowhere, but has the minimum's own derivatives.
         step = _newton_step(chain, costs)
         chain = _moved(chain, step - step.detach())
@@ -67,7 +73,7 @@ def _cheapest_middle(first: Tensor, last: Tensor, ratio: Tensor, tolerance: floa
     raise RuntimeError("the rate function's minimisation did not converge")
 
 
-def _cheapest_middles(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
+def _cheapest_middles(first: Tensor, last: Tensor, costs: Tensor, tolerance: float) -> Tensor:
     """Newton's method on all measures. Far from the minimum, each is also minimised in turn."""
     # Between close ends, the best chain is a straight line with steps in proportion to 1/c.
     steps = 1 / costs
@@ -83,7 +89,7 @@ def _cheapest_middles(first: Tensor, last: Tensor, costs: Tensor) -> Tensor:
         if (far := ~(size < 1)).any():
             moved[:, far] = _cautious_move(chain[:, far], step[:, far], costs[:, far])
         stalled = (size < 1e-2) & (size > before / 2)  # on rounding error, at very unequal costs
-        chain, going = moved, ~((size < _TOLERANCE) | stalled)
+        chain, going = moved, ~((size < tolerance) | stalled)
         if not going.all():
             result[:, rows] = chain
             rows, size, chain, costs = rows[going], size[going], chain[:, going], costs[:, going]

@@ -49,7 +49,7 @@ def measure_rate(
         return_intermediates: Whether to return the minimising ``ν_1, …, ν_{L−1}`` too, with shape
             ``... x (L − 1) x K``. They are NaN where the rate is infinite.
     """
-    given = (x.logits if isinstance(x, Categorical) else x for x in (mu, base))
+    given = (x._param if isinstance(x, Categorical) else x for x in (mu, base))
     place = result_placement(*given, concentrations)
     mu, base = (category_masses(x) if isinstance(x, Categorical) else x for x in (mu, base))
     last = as_measure(mu, "mu").to(place["device"])
@@ -123,7 +123,7 @@ def _chain_rate(
     pieces = first.split(size), last.split(size), infinite.split(size), costs.split(size, 1)
     for start, end, unreachable, cost in zip(*pieces, strict=True):
         end = start.where(unreachable, end)
-        chain = cheapest_chain(start, end, cost)
+        chain = cheapest_chain(start, end, cost, cost_only=not keep_middle)
         rate = _exactly_zero(chain_cost(chain, cost), (start == end).all(-1))
         rates.append(rate.masked_fill(unreachable[:, 0], torch.inf))
         middle = chain[1:-1] if keep_middle else chain[:0]
@@ -133,7 +133,8 @@ def _chain_rate(
 
 
 def _log(masses: Tensor) -> Tensor:
-    absent = masses == 0
+    if not (absent := masses == 0).any():
+        return masses.log()
     return masses.masked_fill(absent, 1).log().masked_fill_(absent, _LOG_ZERO)
 
 
