@@ -237,3 +237,12 @@ def test_a_guide_gains_nothing_from_group_sticks_that_underflow(dtype, shift):
     )
     estimate = (guide.log_prob(logits) - model.log_prob(logits)).mean()
     assert estimate.item() == pytest.approx(kl.item(), abs=0.05)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1e-4, 2.0), (3.0, 0.01), (1e6, 1.0)])
+def test_small_batches_of_logits_are_unbiased_too(a, b):
+    leaf = copies(a, 200)
+    logits = torch.cat([Beta(leaf, b).rsample_logit() for _ in range(20)])
+    assert_unbiased(logits, float(mpmath.digamma(a) - mpmath.digamma(b)))
+    (slopes,) = torch.autograd.grad(logits.sum() / 20, leaf)
+    assert_unbiased(slopes, float(mpmath.psi(1, a)), slack=1e-3)

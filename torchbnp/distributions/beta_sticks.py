@@ -42,7 +42,10 @@ class BetaSticks(TorchDistribution):
     def __init__(
         self, concentration1: Any, concentration0: Any, validate_args: bool | None = None
     ) -> None:
-        a, b = torch.broadcast_tensors(*as_parameters(concentration1, concentration0))
+        self._store(*as_parameters(concentration1, concentration0), validate_args)
+
+    def _store(self, a: Tensor, b: Tensor, validate_args: bool | None) -> None:
+        a, b = torch.broadcast_tensors(a, b)
         if a.ndim == 0:
             raise ValueError("the concentrations need a last dimension, with one entry per stick")
         self.concentration1, self.concentration0 = a, b

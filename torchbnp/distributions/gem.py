@@ -50,7 +50,7 @@ class GEM(BetaSticks):
         require_draws(truncation * d.numel(), d.device)
         k = torch.arange(1, truncation, dtype=d.dtype, device=d.device)
         alpha, d = alpha.unsqueeze(-1), d.unsqueeze(-1)
-        super().__init__(1 - d, torch.addcmul(alpha, k, d), validate_args=False)
+        self._store(1 - d, torch.addcmul(alpha, k, d), validate_args=False)
         self._validate_args = validating(validate_args)
 
     def __repr__(self) -> str:

@@ -10,6 +10,8 @@ from torch.autograd.function import once_differentiable
 from torchbnp.distributions.eager import is_eager, worth_a_branch
 from torchbnp.memory import require_memory
 
+_FEW = 500  # up to this many draws, the time goes on calls rather than on arithmetic
+
 
 def rsample_log_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
     """Logs of ``Gamma(a, 1)`` draws, as ``log Gamma(a + 1) + log(U)/a``, which cannot underflow."""
@@ -21,8 +23,10 @@ def rsample_log_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
 
 
 def rsample_logit_beta(a: Tensor, b: Tensor, shape: torch.Size) -> Tensor:
-    """Logits of ``Beta(a, b)`` draws: the log of a ratio of Gamma draws."""
-    return rsample_log_gamma(a, shape) - rsample_log_gamma(b, shape)
+    """Logits of ``Beta(a, b)`` draws, for ``a`` and ``b`` of one shape: log-ratios of Gammas."""
+    if shape.numel() > _FEW:  # apart, each may take its own shortcut
+        return rsample_log_gamma(a, shape) - rsample_log_gamma(b, shape)
+    return rsample_log_gamma(torch.stack([b, a], -1), shape + (2,)).diff().squeeze(-1)
 
 
 def rsample_gem_fractions(concentration: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
@@ -49,7 +53,7 @@ def least_concentration(dtype: torch.dtype) -> float:
 
 def require_draws(count: int, device: torch.device) -> None:
     """Refuse to draw more weights than memory holds, with the float64 steps that lead to them."""
-    if is_eager():
+    if is_eager() and count > _FEW:
         require_memory(48 * count, device, f"Drawing {count:,} weights", "Ask for fewer.")
 
 
