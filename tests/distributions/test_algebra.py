@@ -195,3 +195,17 @@ def test_bad_gaussian_input():
     ]:
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+def test_a_list_of_tensors_keeps_its_gradients():
+    a = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    for law in [Dirichlet([a, 3.0]), Dirichlet([[a, 3.0], [1.0, 1.0]]), Beta([a, 1], 3)]:
+        assert torch.autograd.grad(law.mean.flatten()[0], a)[0].item() == pytest.approx(3 / 25)
+
+
+def test_numpy_doubles_keep_their_precision():
+    assert GroupSticks(2.0, np.array([1, 1e-60])).mean[1].item() == pytest.approx(
+        1e-60, abs=0, rel=1e-9
+    )
+    assert Beta(np.ones(2), 1).sample().dtype == torch.float64
+    assert Beta(np.ones(2), torch.ones(2)).sample().dtype == torch.float32

@@ -43,9 +43,26 @@ def placement(values: Iterable[Any], default: torch.dtype | None = None) -> dict
 
 
 def as_parameters(*values: Any) -> list[Tensor]:
-    """Numbers, lists, arrays or tensors as floats of one dtype on one device."""
-    place = placement(values)
-    return [torch.as_tensor(value, **place) for value in values]
+    """Numbers, lists, arrays or tensors as floats of one dtype on one device.
+
+    Floating tensors decide the dtype. Without any, an array of doubles keeps its precision.
+    """
+    doubles = any(isinstance(value, np.ndarray) and value.dtype == np.float64 for value in values)
+    default = torch.float64 if doubles else None
+    tensors = [stacked(value, default) for value in values]
+    place = placement(tensors, default)
+    return [torch.as_tensor(value, **place) for value in tensors]
+
+
+def stacked(data: Any, default: torch.dtype | None = None) -> Any:
+    """A list that holds tensors as one tensor, which keeps their gradients; else ``data``."""
+    if not isinstance(data, list | tuple):
+        return data
+    parts = [stacked(part, default) for part in data]
+    if not any(isinstance(part, Tensor) for part in parts):
+        return data
+    place = placement(parts, default)
+    return torch.stack(torch.broadcast_tensors(*(torch.as_tensor(x, **place) for x in parts)))
 
 
 def pitman_yor_parameters(

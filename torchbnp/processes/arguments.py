@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbnp.distributions.parameters import finite_positive, placement, require
+from torchbnp.distributions.parameters import finite_positive, placement, require, stacked
 from torchbnp.inputs import as_table
 
 SUM_TOLERANCE = 1e-4
@@ -14,10 +14,8 @@ SUM_TOLERANCE = 1e-4
 
 def as_array(data: Any, name: str) -> Tensor:
     """Finite floats of any shape, by the rules of :func:`torchbnp.inputs.as_table`."""
-    if parts := _tensor_parts(data):
-        place = placement(parts, torch.float64)
-        data = torch.stack(torch.broadcast_tensors(*(torch.as_tensor(x, **place) for x in data)))
-    elif not hasattr(data, "shape"):
+    data = stacked(data, torch.float64)
+    if not hasattr(data, "shape"):
         try:
             data = np.asarray(data)
         except ValueError as error:
