@@ -209,3 +209,19 @@ def test_numpy_doubles_keep_their_precision():
     )
     assert Beta(np.ones(2), 1).sample().dtype == torch.float64
     assert Beta(np.ones(2), torch.ones(2)).sample().dtype == torch.float32
+
+
+@pytest.mark.parametrize(("alpha", "variance"), [(1e-30, 0.25), (1e20, 1.25e-21)])
+def test_variances_at_the_ends_of_float32(alpha, variance):
+    assert_close(Beta(alpha, alpha).variance.item(), variance, rtol=1e-6, atol=0)
+    assert_close(Dirichlet([alpha, alpha]).variance.tolist(), [variance] * 2, rtol=1e-6, atol=0)
+
+
+def test_a_kl_between_dtypes_is_promoted_as_in_torch():
+    theirs = torch.distributions
+    for ours, other, p, q in [
+        (Beta, theirs.Beta, (ALPHA.float(), COUNTS.float() + 1), (ALPHA + 1, ALPHA)),
+        (Dirichlet, theirs.Dirichlet, (ALPHA.float(),), (COUNTS + 1,)),
+    ]:
+        expected = kl_divergence(other(*(x.double() for x in p)), other(*q))
+        assert_close(kl_divergence(ours(*p), other(*q)), expected)

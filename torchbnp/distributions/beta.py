@@ -55,8 +55,13 @@ class Beta(pyro.distributions.Beta):
         density = times_log(a - 1, taken) + times_log(b - 1, left) - log_beta(a, b)
         return density.to(torch.promote_types(self.concentration1.dtype, value.dtype))
 
+    @property
+    def variance(self) -> Tensor:
+        a, b = self.concentration1, self.concentration0
+        return a / (a + b) * (b / (a + b)) / (a + b + 1)
+
     def entropy(self) -> Tensor:
-        return _one_stick(self).entropy()
+        return _one_stick(self).entropy().to(self.concentration1.dtype)
 
     def conjugate_update(self, other: torch.distributions.Beta) -> tuple["Beta", Tensor]:
         """Pyro's product of two densities: the normalised product, and the log of its constant."""
@@ -76,11 +81,13 @@ def _in_float64(beta: torch.distributions.Beta) -> pyro.distributions.Beta:
 
 
 def _one_stick(beta: torch.distributions.Beta) -> BetaSticks:
-    return BetaSticks(beta.concentration1[..., None], beta.concentration0[..., None], False)
+    a, b = beta.concentration1.double(), beta.concentration0.double()
+    return BetaSticks(a[..., None], b[..., None], False)
 
 
 @register_kl(Beta, Beta)
 @register_kl(Beta, torch.distributions.Beta)
 @register_kl(torch.distributions.Beta, Beta)
 def _kl_beta(p: torch.distributions.Beta, q: torch.distributions.Beta) -> Tensor:
-    return torch.distributions.kl_divergence(_one_stick(p), _one_stick(q))
+    dtype = torch.promote_types(p.concentration1.dtype, q.concentration1.dtype)
+    return torch.distributions.kl_divergence(_one_stick(p), _one_stick(q)).to(dtype)

@@ -141,5 +141,7 @@ def _sticks(
 @register_kl(torch.distributions.Dirichlet, BetaSticks)
 @register_kl(BetaSticks, torch.distributions.Dirichlet)
 def _kl_dirichlet(p: Any, q: Any) -> Tensor:
-    dtype = (p.concentration1 if isinstance(p, BetaSticks) else p.concentration).dtype
-    return kl_divergence(_sticks(p), _sticks(q)).to(dtype)
+    dtypes = (
+        (x.concentration1 if isinstance(x, BetaSticks) else x.concentration).dtype for x in (p, q)
+    )
+    return kl_divergence(_sticks(p), _sticks(q)).to(torch.promote_types(*dtypes))
