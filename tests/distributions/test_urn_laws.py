@@ -107,3 +107,16 @@ def test_work_that_cannot_fit_is_refused():
     ]:
         with pytest.raises(MemoryError, match="needs"):
             work()
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_labels_may_be_lists_or_arrays(convert):
+    assert canonical_labels(convert([7, 7, 3, 9, 3])).tolist() == [0, 0, 1, 2, 1]
+    assert frequency_spectrum(convert([True, False, True])).tolist() == [1, 1, 0]
+    with pytest.raises(ValueError, match="missing"):
+        canonical_labels(convert([1.0, float("nan")]))
+
+
+def test_no_counts_have_no_probabilities():
+    law = NumberOfTypes(2.0, 10)
+    assert law.log_prob(law.sample((0,))).shape == law.cdf([]).shape == (0,)

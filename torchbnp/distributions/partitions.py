@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 from torch.nn.functional import pad
 
+from torchbnp.distributions.parameters import require
 from torchbnp.distributions.seating import renumber, require_seats, seat
 from torchbnp.distributions.special import log_rising
 from torchbnp.distributions.type_counts import NumberOfTypes
@@ -16,15 +18,19 @@ from torchbnp.inputs import as_count
 from torchbnp.memory import require_memory
 
 
-def canonical_labels(labels: Tensor) -> Tensor:
+def canonical_labels(labels: Any) -> Tensor:
     """Renumber each row of ``... x n`` labels as 0, 1, 2, … in order of first appearance."""
-    ordered, order = labels.contiguous().sort(stable=True)
-    first = order.gather(-1, torch.searchsorted(ordered, labels.contiguous()))
+    if not isinstance(labels, Tensor):  # through NumPy, which keeps the digits of floats
+        labels = torch.from_numpy(np.array(labels))
+    labels = (labels.long() if labels.dtype == torch.bool else labels).contiguous()
+    require(~labels.isnan(), labels, "labels must not be missing")
+    ordered, order = labels.sort(stable=True)
+    first = order.gather(-1, torch.searchsorted(ordered, labels))
     is_first = first == torch.arange(labels.shape[-1], device=labels.device)
     return (is_first.cumsum(-1) - 1).gather(-1, first)
 
 
-def frequency_spectrum(labels: Tensor) -> Tensor:
+def frequency_spectrum(labels: Any) -> Tensor:
     """For ``... x n`` labels, how many of them occur once, twice, …, ``n`` times."""
     return _spectrum(canonical_labels(labels))
 

@@ -76,13 +76,13 @@ class NewTypes(UrnDistribution):
             self._validate_sample(value)
         new = value - self._least
         index = new.clamp(0, self._steps)
-        log_probs = look_up(self._log_probs(int(index.max())), index)
+        log_probs = look_up(self._log_probs(_largest(index)), index)
         return self._cast(log_probs.where(new == index, -torch.inf))
 
     def cdf(self, value: Any) -> Tensor:
         new = torch.as_tensor(value, device=self.discount.device).floor() - self._least
         index = new.clamp(0, self._most_likely())
-        sums = self._log_probs(int(index.max())).exp().cumsum(-1).clamp(max=1)
+        sums = self._log_probs(_largest(index)).exp().cumsum(-1).clamp(max=1)
         return self._cast(look_up(sums, index) * (new >= 0))
 
     def icdf(self, value: Any) -> Tensor:
@@ -176,6 +176,10 @@ class NumberOfTypes(NewTypes):
     ) -> None:
         seen = {"seen_draws": 1, "seen_types": 1}
         super().__init__(concentration, num_draws, discount, **seen, validate_args=validate_args)
+
+
+def _largest(counts: Tensor) -> int:
+    return int(counts.max()) if counts.numel() else 0
 
 
 def _over(function: Callable[[Tensor], Tensor], x: Tensor, slope: float) -> Tensor:
