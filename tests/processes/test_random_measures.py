@@ -414,3 +414,20 @@ def test_one_observation_and_numbers_of_groups_may_be_arrays(convert):
     assert DirichletProcess(2.0, NORMAL).posterior(convert(0.3)).concentration == 3
     hdp = HierarchicalDirichletProcess([1.0, 2.0, 3.0], NORMAL)
     assert hdp.sample(groups=convert([2, 3]))[-1].batch_shape == (2, 3)
+
+
+def test_a_predictive_as_the_base_keeps_its_atoms():
+    alpha = torch.tensor(2.0, requires_grad=True)
+    base = DirichletProcess(1.0, NORMAL).predictive([0.5])
+    found = DirichletProcess(alpha, base).predictive([0.5, 1.0]).log_prob([0.5, 1.0, 2.0]).exp()
+    assert_close(found, torch.tensor([2 / 4, 1 / 4, stats.norm.pdf(2) / 4]).float())
+    assert torch.autograd.grad(found.sum(), alpha)[0].isfinite()
+
+
+def test_draws_stay_in_a_simultaneous_band_that_spans_the_support():
+    process, points = DirichletProcess(5.0, UNIT), torch.linspace(0, 1, 20).double()
+    lower, _, upper = process.cdf_band(points, simultaneous=True)
+    curves = process.sample((DRAWS,), tolerance=1e-13).cdf(points[:, None]).T
+    assert curves[:, -1].eq(1).all()
+    inside = ((lower <= curves) & (curves <= upper)).all(-1)
+    assert inside.double().mean().item() == pytest.approx(0.95, abs=0.025)

@@ -143,7 +143,7 @@ def _cdf_inside(base: Any, value: Tensor) -> Tensor:
         cdf = base_cdf(base.base_dist, value)
         return (1 - sign) / 2 + sign * cdf
     if isinstance(base, dist.Gamma):
-        return _gamma_cdf(base.concentration.double(), base.rate * value)
+        return _gamma_cdf(base.concentration.to(value), base.rate * value)
     if isinstance(base, dist.Bernoulli):
         return torch.where(value < 0, 0, torch.where(value < 1, 1 - base.probs.double(), 1))
     if isinstance(base, dist.Categorical):
@@ -171,7 +171,7 @@ def _cdf_inside(base: Any, value: Tensor) -> Tensor:
 
 
 def _beta_tail(logit: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    logit, a, b = torch.broadcast_tensors(logit, a.double(), b.double())
+    logit, a, b = torch.broadcast_tensors(logit, a.to(logit), b.to(logit))
     return log_logit_tail(logit, (a / b).log(), (a + b)[..., None]).exp()
 
 

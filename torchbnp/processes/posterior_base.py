@@ -43,14 +43,11 @@ class PosteriorBase(AtomicDistribution):
         return fresh.where(is_fresh, as_draws(seen, fresh))
 
     def log_prob(self, value: Any) -> Tensor:
-        """The log of the mass at an observed value, and elsewhere of the weighted density."""
+        """The log of the mass at an atom, and elsewhere of the weighted density."""
         value = self._query(value)
-        alpha, prior = self.concentration.double(), self.base.log_prob(value).double()
-        log_count = log_mass_at(self.data, self._ones().log(), value, len(self.event_shape))
-        seen, fresh = log_count.clamp(min=0), alpha.log() + prior
-        if support_of(self.base).is_discrete or isinstance(self.base, RandomMeasure):
-            seen = seen.logaddexp(fresh)
-        return self._cast(seen.where(log_count >= 0, fresh) - (alpha + len(self.data)).log())
+        alpha, mass = self.concentration.double(), self._log_atom(value)
+        density = self.base.log_prob(value).double() + (alpha / (alpha + len(self.data))).log()
+        return self._cast(mass.where(mass > -torch.inf, density))
 
     @property
     def mean(self) -> Tensor:
@@ -62,6 +59,17 @@ class PosteriorBase(AtomicDistribution):
         weight = self._per_event(self.prior_weight)
         within = weight * self.base.variance + (1 - weight) * self.data.var(0, correction=0)
         return within + weight * (1 - weight) * (self.base.mean - self.data.mean(0)).square()
+
+    def _log_atom(self, value: Tensor) -> Tensor:
+        """The log of the mass at ``value``, from the data and from any atom of the base."""
+        alpha, base = self.concentration.double(), self.base
+        mass = log_mass_at(self.data, self._ones().log(), value, len(self.event_shape))
+        has_mass = support_of(base).is_discrete or isinstance(base, RandomMeasure)
+        if has_mass or isinstance(base, PosteriorBase):
+            prior = base.log_prob(value).double() if has_mass else base._log_atom(value)
+            absent = prior == -torch.inf  # two of which would give a NaN gradient
+            mass = mass.where(absent, mass.logaddexp(alpha.log() + prior.masked_fill(absent, 0)))
+        return mass - (alpha + len(self.data)).log()
 
     def _precise_cdf(self, value: Tensor) -> Tensor:
         alpha, count = self.concentration.double(), mass_up_to(self.data, self._ones(), value)

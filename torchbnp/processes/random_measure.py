@@ -150,7 +150,9 @@ class RandomMeasure(AtomicDistribution):
         return self._current()[0].softmax(-1)
 
     def _precise_cdf(self, value: Tensor) -> Tensor:
-        return mass_up_to(self._atoms(), self._normalized(), value).clamp(max=1)
+        atoms = self._atoms()
+        below = mass_up_to(atoms, self._normalized(), value).clamp(max=1)
+        return below.masked_fill(value >= atoms.amax(0), 1)  # the sum may fall short by rounding
 
 
 class _TopMeasure(RandomMeasure):
