@@ -42,7 +42,8 @@ class BetaSticks(TorchDistribution):
     def __init__(
         self, concentration1: Any, concentration0: Any, validate_args: bool | None = None
     ) -> None:
-        self._store(*as_parameters(concentration1, concentration0), validate_args)
+        a, b = as_parameters(concentration1, concentration0)
+        self._store(a, b, validate_args)
 
     def _store(self, a: Tensor, b: Tensor, validate_args: bool | None) -> None:
         a, b = torch.broadcast_tensors(a, b)

@@ -81,7 +81,7 @@ class DirichletProcess:
 
         ``data`` is ``n x event``, or ``n x batch x event`` to give each process its own.
         """
-        if isinstance(data, Sized) and getattr(data, "ndim", 1) and len(data) == 0:
+        if isinstance(data, Sized) and getattr(data, "ndim", 1) > 0 and len(data) == 0:
             return self
         (alpha, base), values = self._prior, self._as_observations(data)
         if self._data is not None:

@@ -64,11 +64,14 @@ class PosteriorBase(AtomicDistribution):
         """The log of the mass at ``value``, from the data and from any atom of the base."""
         alpha, base = self.concentration.double(), self.base
         mass = log_mass_at(self.data, self._ones().log(), value, len(self.event_shape))
-        has_mass = support_of(base).is_discrete or isinstance(base, RandomMeasure)
-        if has_mass or isinstance(base, PosteriorBase):
-            prior = base.log_prob(value).double() if has_mass else base._log_atom(value)
-            absent = prior == -torch.inf  # two of which would give a NaN gradient
-            mass = mass.where(absent, mass.logaddexp(alpha.log() + prior.masked_fill(absent, 0)))
+        if isinstance(base, PosteriorBase):
+            prior = base._log_atom(value)
+        elif support_of(base).is_discrete or isinstance(base, RandomMeasure):
+            prior = base.log_prob(value).double()
+        else:
+            prior = torch.full_like(mass, -torch.inf)
+        absent = prior == -torch.inf  # two of which would give a NaN gradient
+        mass = mass.where(absent, mass.logaddexp(alpha.log() + prior.masked_fill(absent, 0)))
         return mass - (alpha + len(self.data)).log()
 
     def _precise_cdf(self, value: Tensor) -> Tensor:
