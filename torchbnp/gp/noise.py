@@ -11,7 +11,8 @@ from torch import Tensor
 from torchbnp.gp.priors import WeakPrior, add_hyperparameter
 
 FLOOR = 1e-10  # of the targets' variance
-_START = math.log(0.05)
+USUAL_SHARE = 0.05  # likewise
+_START = math.log(USUAL_SHARE)
 
 
 class LearnedNoise(Noise):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from copy import copy
-from typing import Any, NamedTuple
 
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from torchbnp.gp.data import Data
 from torchbnp.gp.evidence import Evidence, log_prior
 from torchbnp.gp.gram import EPSILON, multiply
-from torchbnp.gp.mean import Level
 from torchbnp.gp.pairwise import sliceable
 from torchbnp.gp.process import Process
 from torchbnp.gp.rows import Term
+from torchbnp.gp.training.axes import axes_of
 from torchbnp.ops.radial import Radial
 
 _NUDGE = 1e-3
@@ -44,7 +43,7 @@ class Objective:
 
     def __init__(self, process: Process, data: Data) -> None:
         self.process, self.data = process, data
-        self._axes = list({id(axis.parameter): axis for axis in _axes_of(process, data)}.values())
+        self._axes = axes_of(process, data)
         self._sizes = [axis.parameter.numel() for axis in self._axes]
         self._last: tuple[Tensor, Evidence] | None = None
 
@@ -158,53 +157,3 @@ def _is_same(old: Term, new: Term) -> bool:
         isinstance(a, Radial) and torch.equal(a[0], b[0]) and torch.equal(a[1], b[1])
         for a, b in zip(old, new, strict=True)
     )
-
-
-class _Axis(NamedTuple):
-    """A parameter in steps of ``unit``, or if it has only a ``lower`` bound, on a log scale.
-
-    GPyTorch's softplus is linear for large values, so that L-BFGS could not cross the orders of
-    magnitude that a user's units may need.
-    """
-
-    owner: nn.Module
-    parameter: nn.Parameter
-    lower: Any = None
-    unit: Tensor | None = None
-
-    def coordinates(self) -> Tensor:
-        if self.lower is not None:
-            excess = self.lower.transform(self.parameter) - self.lower.lower_bound
-            return excess.clamp_min(1e-300).log()
-        return self.parameter.double() if self.unit is None else self.parameter / self.unit
-
-    def raw(self, coordinates: Tensor) -> Tensor:
-        if self.lower is not None:
-            return self.lower.inverse_transform(self.lower.lower_bound + coordinates.exp())
-        return coordinates if self.unit is None else coordinates * self.unit
-
-
-def _axes_of(process: Process, data: Data) -> list[_Axis]:
-    axes = []
-    for module in process.modules:
-        for name, parameter in module.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            owner, _, attribute = name.rpartition(".")
-            constraint = getattr(module.get_submodule(owner), f"{attribute}_constraint", None)
-            if constraint is not None and constraint.enforced:
-                unbounded = constraint.upper_bound.isinf().all()
-                axes.append(_Axis(module, parameter, lower=constraint if unbounded else None))
-            elif module is process.mean and not isinstance(module, Level):
-                axes.append(_Axis(module, parameter, unit=_mean_unit(process, data, parameter)))
-            else:
-                axes.append(_Axis(module, parameter))
-    return axes
-
-
-def _mean_unit(process: Process, data: Data, parameter: nn.Parameter) -> Tensor:
-    """The step in a parameter of the user's mean that moves it by about the targets' scale."""
-    with torch.enable_grad():
-        signs = torch.ones_like(data.y)
-        slope = torch.autograd.grad(process.mean(data.x), parameter, signs, materialize_grads=True)
-    return process.scale / (slope[0].abs() / len(data.y)).clamp_min(1.0)

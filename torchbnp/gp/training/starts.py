@@ -1,4 +1,4 @@
-"""Starting values for a user's kernel and mean, which see the data in the user's units.
+"""Starting values for a user's kernel, mean and noise, which see the data in the user's units.
 
 GPyTorch starts every hyperparameter at 0.69, whatever the data. On Unix times or in nanometres
 the evidence is flat there, so those still at that default are started from the data instead.
@@ -11,13 +11,16 @@ from collections.abc import Iterator
 import torch
 from gpytorch import kernels, means
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor
 
 from torchbnp.gp.data import Data, centre_and_scale
-from torchbnp.gp.expansion import active_columns
+from torchbnp.gp.expansion import active_columns, expand_active, origin_of
 from torchbnp.gp.guards import in_mode
 from torchbnp.gp.kernels.deep import DeepKernel
 from torchbnp.gp.kernels.variance import VarianceKernel
+from torchbnp.gp.noise import USUAL_SHARE
 from torchbnp.gp.process import Process
 from torchbnp.gp.training.objective import Objective
 from torchbnp.gp.training.scales import shrinkages
@@ -36,15 +39,15 @@ def starting_points(process: Process, data: Data, stretch: float = 1.0) -> list[
     Returns that point, after others whose lengthscales are shorter.
     """
     residual = process.residual(data) / process.scale
-    unset = []
+    unset: list[tuple[Kernel, Tensor]] = []
     with in_mode([process.kernel], training=False):
         parts = list(kernels_with_inputs(process.kernel, data.x))
-    for kernel, x in parts:
-        if isinstance(kernel, _DISTANCE_KERNELS) and _is_unset(kernel.raw_lengthscale):
-            spread = stretch * centre_and_scale(x)[1] * math.sqrt(x.shape[1])
-            unset.append((kernel, spread if kernel.ard_num_dims else spread.mean()))
-        else:
-            _start_kernel(kernel, x, residual)
+        for kernel, x in reversed(parts):  # an output scale depends on the kernels under it
+            if isinstance(kernel, _DISTANCE_KERNELS) and _is_unset(kernel.raw_lengthscale):
+                spread = stretch * centre_and_scale(x)[1] * math.sqrt(x.shape[1])
+                unset.insert(0, (kernel, spread if kernel.ard_num_dims else spread.mean()))
+            else:
+                _start_kernel(kernel, x, residual)
     objective, points = Objective(process, data), []
     for shrinkage in reversed(shrinkages(data.x)) if unset else [1.0]:
         for place, (kernel, spread) in enumerate(unset):
@@ -85,12 +88,21 @@ def start_mean(mean: means.Mean, data: Data) -> None:
             mean.bias.copy_(level - centre @ slopes)
 
 
+@torch.no_grad()
+def start_noise(likelihood: GaussianLikelihood, data: Data) -> None:
+    """Give GPyTorch's noise the share of the targets' variance that ours starts with."""
+    noise = likelihood.noise_covar
+    if isinstance(noise, HomoskedasticNoise) and _is_unset(noise.raw_noise):
+        _set(noise, "noise", USUAL_SHARE * centre_and_scale(data.y)[1] ** 2)
+
+
 def _start_kernel(kernel: Kernel, x: Tensor, residual: Tensor) -> None:
     if isinstance(kernel, VarianceKernel) and _is_unset(kernel.log_variance):
         if (size := float(kernel.unit_rows(x).variance().mean())) > 0:
             kernel.variance = float(residual.square().mean().clamp_min(1e-4)) / size
     elif isinstance(kernel, kernels.ScaleKernel) and _is_unset(kernel.raw_outputscale):
-        _set(kernel, "outputscale", residual.square().mean())
+        base = expand_active(kernel.base_kernel, x, origin_of(x)).variance().mean()
+        _set(kernel, "outputscale", residual.square().mean() / base)
     elif isinstance(kernel, kernels.LinearKernel) and _is_unset(kernel.raw_variance):
         _set(kernel, "variance", 1 / x.square().sum(1).mean())
     elif isinstance(kernel, kernels.PeriodicKernel) and _is_unset(kernel.raw_period_length):
