@@ -165,6 +165,28 @@ def test_repeated_inputs_measure_the_noise_and_copied_rows_do_not():
     assert twice.likelihood.noise.item() == pytest.approx(0.09, rel=0.4)
 
 
+def test_copies_that_were_rounded_differently_do_not_collapse_the_noise():
+    x, y = wave(100, 4, noise=0.3)
+    copies = x[:30].round(2), y[:30].round(3)
+    model = GPRegression().fit(np.vstack([x, copies[0]]), np.hstack([y, copies[1]]))
+    assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.4)
+    assert len(model.train_targets) == 130
+
+
+def test_copies_that_differ_in_their_last_digits_do_not_collapse_the_noise():
+    x, y = wave(60, noise=0.3)
+    model = GPRegression().fit(np.vstack([x, x]), np.hstack([y, y.astype(np.float32)]))
+    assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.4)
+
+
+@pytest.mark.parametrize("levels", [np.round, lambda y: np.log1p(np.round(y + 4))])
+def test_repeats_that_tie_by_rounding_all_count(levels):
+    x = np.repeat(np.linspace(0, 6, 80), 2)
+    y = levels(2 * np.sin(x) + 0.3 * np.random.default_rng(0).normal(size=160))
+    pooled = y.reshape(80, 2).var(1, ddof=1).mean()
+    assert GPRegression().fit(x, y).likelihood.noise.item() == pytest.approx(pooled, rel=0.2)
+
+
 def test_missing_targets_are_absent_rows():
     x, y = wave(50)
     gap = (x[:, 0] > 2) & (x[:, 0] < 4)

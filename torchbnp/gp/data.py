@@ -31,21 +31,6 @@ class Data(NamedTuple):
         """A copy of the rows that have a target."""
         return self.take(~self.y.isnan())
 
-    def without_copies(self) -> "Data":
-        """Keep one row of any input that recurs with the very same target every time.
-
-        Noisy measurements do not repeat exactly, so these are copies of one record. Taken at face
-        value, they make the likelihood grow without bound as the noise goes to zero.
-        """
-        inputs, group = self.x.unique(dim=0, return_inverse=True)
-        if len(inputs) == len(self.x):
-            return self
-        numbers = torch.arange(len(self.x), device=self.x.device)
-        first = numbers.new_full((len(inputs),), len(self.x))
-        first.scatter_reduce_(0, group, numbers, "amin")
-        disagrees = torch.isin(group, group[self.y != self.y[first[group]]])
-        return self.take(disagrees | (numbers == first[group]))
-
     def extended(self, more: "Data") -> "Data":
         """These rows, then ``more``. Without noise of their own, they share ours."""
         noise = self.noise

@@ -10,11 +10,12 @@ from torchbnp.gp.data import Data
 from torchbnp.gp.guards import in_mode
 from torchbnp.gp.kernels.deep import DeepKernel, perceptron
 from torchbnp.gp.process import Process
+from torchbnp.gp.training.copies import without_copies
 from torchbnp.gp.training.early_stopping import fit_with_validation, network_parameters
 from torchbnp.gp.training.search import search, spectral_moves, structure_moves
 from torchbnp.gp.training.smooth import fit_smooth, smooth_kernel
 from torchbnp.gp.training.stages import Settings, fit_in_stages
-from torchbnp.gp.training.starts import start_mean, starting_points
+from torchbnp.gp.training.starts import start_mean, start_noise, starting_points
 
 NAMES = ("smooth", "auto", "spectral", "deep")
 
@@ -34,8 +35,9 @@ def named_kernel(name: str, x: Tensor) -> Kernel:
 def train(name: str | None, process: Process, data: Data, settings: Settings) -> bool:
     """Fit ``process`` in place, and say if it converged. ``name`` is None for a user's kernel."""
     if data.noise is None:
-        data = data.without_copies()
+        data = without_copies(data)
     start_mean(process.mean, data)
+    start_noise(process.likelihood, data)
     if name == "smooth":
         return fit_smooth(process, data, settings)
     if name in ("auto", "spectral"):
