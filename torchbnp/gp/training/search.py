@@ -1,7 +1,8 @@
 """A greedy search over sums and products of parts (after Duvenaud et al. 2013).
 
-Each round tries every kernel one move from the best so far. A kernel's score is its log
-posterior less half the log of the rows for each hyperparameter, as in the BIC.
+Each round tries every kernel one move from the best so far, and if none is better, cycles that
+its smooth summands may hide. A kernel's score is its log posterior less half the log of the rows
+for each hyperparameter, as in the BIC.
 """
 
 import math
@@ -9,8 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchbnp.gp.data import Data
+from torchbnp.gp.evidence import representer_weights, whiten
 from torchbnp.gp.gram import EPSILON, factorize
 from torchbnp.gp.kernels.composite import Summand
 from torchbnp.gp.kernels.parts import Cycle, Part, Periodic, Smooth, Trend, Wave
@@ -94,28 +97,56 @@ def spectral_moves(scene: Scene) -> Iterator[list[Summand]]:
         yield summands[:place] + summands[place + 1 :]
 
 
+def _exchanges(scene: Scene, may_repeat: bool) -> Iterator[list[Summand]]:
+    """Put a cycle beside the smooth summands, or in their place with a faint new one."""
+    kept = [summand for summand in scene.summands if not _is_smooth(summand)]
+    for column, peak in scene.peaks:
+        log_variance = math.log(peak.variance)
+        parts = Wave(scene.width, column, peak.frequency), scene.smooth(math.inf, 0.0)
+        wave = Summand(*parts, log_variance=log_variance)
+        periodic = Summand(Periodic(scene.width, column, peak.frequency), log_variance=log_variance)
+        faint = Summand(scene.smooth(math.inf, 0.0), log_variance=log_variance - 2)
+        yield [*scene.summands, wave]
+        yield [*kept, periodic if may_repeat else wave, faint]
+
+
+def _is_smooth(summand: Summand) -> bool:
+    return len(summand.parts) == 1 and isinstance(summand.parts[0], Smooth)
+
+
 def search(process: Process, data: Data, settings: Settings, moves: Moves) -> bool:
     """Grow the process's fresh smooth kernel on a subset, then fit the result to all rows."""
     sample = subset(data, _SEARCH_ROWS, settings.generator)
     grids = [frequency_grid(column) for column in process.kernel.standardize(data.x).unbind(1)]
     finest = math.log(shrinkages(data.x)[-1])
     rough = settings._replace(tolerance=ROUGH)
-    heat = rough._replace(max_steps=min(_HEAT_STEPS, settings.max_steps))
     best = first_climb(process, sample, rough)
     if moves is structure_moves:
         best, _ = choose_smoothness(best, rough, set())
     for _ in range(_MOST_ROUNDS):
-        scene = Scene(
-            best.summands(), data.x.shape[1], _peaks(best.process(), sample, grids), finest
-        )
-        entrants = [best.with_summands(summands) for summands in moves(scene)]
-        heats = sorted((entrant.climbed(heat) for entrant in entrants), key=_score, reverse=True)
-        rival = max((finalist.climbed(rough) for finalist in heats[:_FINALISTS]), key=_score)
-        if _score(rival) <= _score(best) + ROUGH:
+        found = _peaks(best.process(), sample, grids)
+        scene = Scene(best.summands(), data.x.shape[1], found, finest)
+        rival = _better(best, moves(scene), rough)
+        if rival is None:
+            scene = scene._replace(peaks=_hidden_peaks(best, sample, grids))
+            rival = _better(best, _exchanges(scene, moves is structure_moves), rough)
+        if rival is None:
             break
         best = rival
     process.kernel.summands = best.process().kernel.summands
     return fit_in_stages(process, data, [], settings, len(sample.y))
+
+
+def _better(
+    best: Candidate, kernels: Iterator[list[Summand]], settings: Settings
+) -> Candidate | None:
+    """The best of ``kernels``, if it beats ``best``."""
+    heat = settings._replace(max_steps=min(_HEAT_STEPS, settings.max_steps))
+    entrants = [best.with_summands(summands) for summands in kernels]
+    heats = sorted((entrant.climbed(heat) for entrant in entrants), key=_score, reverse=True)
+    finalists = (finalist.climbed(settings) for finalist in heats[:_FINALISTS])
+    rival = max(finalists, key=_score, default=best)
+    return rival if _score(rival) > _score(best) + ROUGH else None
 
 
 def _score(candidate: Candidate) -> float:
@@ -129,7 +160,25 @@ def _score(candidate: Candidate) -> float:
 
 
 @torch.no_grad()
-def _peaks(process: Process, data: Data, grids: list[torch.Tensor]) -> list[tuple[int, Peak]]:
+def _hidden_peaks(best: Candidate, data: Data, grids: list[Tensor]) -> list[tuple[int, Peak]]:
+    """The highest peak once a parabola and noise stand in for the smooth summands.
+
+    A smooth summand can follow a cycle closely, which hides its peak, yet cannot forecast it.
+    """
+    summands, width = best.summands(), data.x.shape[1]
+    kept = [summand for summand in summands if not _is_smooth(summand)]
+    if len(kept) == len(summands):
+        return []
+    process = best.with_summands([*kept, Summand(Trend(width), Trend(width))]).process()
+    # The noise is taken from the residuals of a stiff fit, which are σ²(K + σ²I)⁻¹r.
+    noise = process.scale.square().expand_as(data.y)
+    factor = factorize(process.rows(data.x), noise).factor
+    left = noise * representer_weights(factor, whiten(factor, process.residual(data)))
+    return _peaks(process, data._replace(noise=left.square().mean()), grids)[:1]
+
+
+@torch.no_grad()
+def _peaks(process: Process, data: Data, grids: list[Tensor]) -> list[tuple[int, Peak]]:
     """The sinusoids, along any column, that would add most to the process."""
     rows = process.rows(data.x)
     noise = process.noise(data) + 10 * len(rows) * EPSILON * rows.variance().mean()

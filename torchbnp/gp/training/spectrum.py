@@ -23,12 +23,15 @@ class Peak(NamedTuple):
 
 
 def frequency_grid(column: Tensor) -> Tensor:
-    """From a cycle and a half in all, up to one cycle in two of the usual gaps between values."""
+    """From a cycle and a half in all, up to one cycle in two short gaps between values.
+
+    A short gap is the lower quartile, since uneven spacing shows cycles that even spacing aliases.
+    """
     levels = column.unique()
     if len(levels) < _LEAST_LEVELS:
         return column.new_empty(0)
-    span = float(levels[-1] - levels[0])
-    cycles = min(0.5 * span / float(levels.diff().median()), _MOST_FREQUENCIES / _OVERSAMPLING)
+    span, gap = float(levels[-1] - levels[0]), float(levels.diff().quantile(0.25))
+    cycles = min(0.5 * span / gap, _MOST_FREQUENCIES / _OVERSAMPLING)
     steps = torch.arange(int(_LEAST_CYCLES * _OVERSAMPLING), int(cycles * _OVERSAMPLING))
     return steps.to(column) / (_OVERSAMPLING * span)
 
@@ -62,7 +65,9 @@ def peaks(
         gains.append(torch.linalg.vecdot(amplitudes, moments) / 2)
         variances.append(amplitudes.square().mean(1))
     gain, variance = torch.cat(gains), torch.cat(variances)
-    is_peak = (gain[1:-1] > gain[:-2]) & (gain[1:-1] >= gain[2:])
+    rises = gain[1:] > gain[:-1]
+    # The spectrum is mirrored at the grid's upper end, so a rise into that is a peak too.
+    is_peak = rises & ~torch.cat([rises[1:], rises.new_zeros(1)])
     places = is_peak.nonzero()[:, 0] + 1
     highest = places[gain[places].argsort(descending=True)[:count]]
     return [Peak(*found) for found in torch.stack([gain, grid, variance], 1)[highest].tolist()]
