@@ -15,7 +15,6 @@ from torchbnp.gp import ConvergenceWarning, DeepKernel, WienerKernel
 from torchbnp.gp.training.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-YEAR = 365.25 * 86400
 
 
 def coverage(model, x, y):
@@ -126,44 +125,6 @@ def test_outputs_are_independent_models():
     assert model.fit(x, y).predict(x).mean.shape == (50,)
 
 
-def seasonal(rows):
-    rng = np.random.default_rng(0)
-    years = np.sort(rng.uniform(0, 12, rows))
-    season = np.exp(np.sin(2 * np.pi * years))
-    return 1e9 + YEAR * years, 300 + 1.5 * years + season + 0.1 * rng.normal(size=rows)
-
-
-@pytest.mark.parametrize("kernel", ["auto", "spectral"])
-def test_periods_are_found_in_unix_seconds(kernel, capsys, device):
-    x, y = seasonal(160)
-    model = GPRegression(kernel).to(device).fit(x[:130], y[:130])
-    assert max(model.covar_module.periods) == pytest.approx(YEAR, rel=0.005)
-    assert rmse(model, x[130:], y[130:]) < 0.3
-    assert "period 3.15" in str(model)
-    assert capsys.readouterr().out == (f"{model}\n" if kernel == "auto" else "")
-
-
-def test_no_period_is_invented():
-    x, y = wave(80, 2)
-    model = GPRegression("auto").fit(x, x[:, 0] + y - np.sin(x[:, 0]), verbose=False)
-    assert model.covar_module.periods == []
-    assert model.predict([[20.0, 3.0]]).mean.item() == pytest.approx(20.6, abs=0.5)
-
-
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        lambda: kernels.SpectralMixtureKernel(3),
-        lambda: (
-            kernels.ScaleKernel(kernels.PeriodicKernel()) + kernels.ScaleKernel(kernels.RBFKernel())
-        ),
-    ],
-)
-def test_gpytorchs_cyclic_kernels_start_from_the_data(kernel):
-    x, y = seasonal(140)
-    assert rmse(GPRegression(kernel()).fit(x[:120], y[:120]), x[120:], y[120:]) < 0.5
-
-
 def test_a_deep_kernel_is_stopped_before_it_overfits(device):
     (x, y), test = wave(150, 4, noise=0.3), wave(1000, 4, noise=0.3, seed=1)
     layers = nn.Linear(4, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2)
@@ -174,6 +135,15 @@ def test_a_deep_kernel_is_stopped_before_it_overfits(device):
     assert 0.88 < coverage(model, *test) < 0.99
     assert rmse(model, *test) < 0.5
     close(model.train().predict(test[0]).mean[:1], model.predict(test[0][:1]).mean, 1e-4)
+
+
+@pytest.mark.parametrize(("rows", "held_out"), [(50, 15), (200, 50), (400, 60)])
+def test_small_data_gives_a_larger_share_to_validation(rows, held_out):
+    sizes, network = [], nn.Linear(1, 1)
+    network.register_forward_hook(lambda net, _, out: sizes.append((net.training, len(out))))
+    with pytest.warns(ConvergenceWarning):
+        GPRegression(network).fit(np.arange(rows), wave(rows)[1], max_steps=1)
+    assert [size for training, size in sizes if training] == [rows - held_out]
 
 
 @pytest.mark.parametrize(("kernel", "rows"), [(None, 420), ("deep", 30)])

@@ -22,7 +22,8 @@ from torchbnp.gp.process import Process
 from torchbnp.gp.training.objective import log_posterior
 from torchbnp.gp.training.stages import Settings
 
-_VALIDATION_SHARE = 0.15
+_VALIDATION_SHARE, _MOST_VALIDATION_SHARE = 0.15, 0.3
+_ENOUGH_ROWS = 50  # to measure a variance within 20%
 _MOST_ROWS = 2048  # in a training batch, and in the validation set
 _LEAST_ROWS = 10
 _NETWORK_RATE, _HYPERPARAMETER_RATE = 0.005, 0.05
@@ -45,9 +46,12 @@ def network_parameters(kernel: Kernel) -> list[nn.Parameter]:
 def fit_with_validation(process: Process, data: Data, settings: Settings) -> bool:
     """Run Adam and keep the state that predicts held-out rows best. Says if it stopped itself."""
     if len(data.y) < _LEAST_ROWS:
-        raise ValueError(f"a kernel with a network needs {_LEAST_ROWS} rows, not {len(data.y)}")
+        raise ValueError(
+            f"a kernel with a network needs {_LEAST_ROWS} distinct rows, not {len(data.y)}"
+        )
     shuffled = _sample(data, len(data.y), settings.generator)
-    held_out = min(_MOST_ROWS, math.ceil(_VALIDATION_SHARE * len(data.y)))
+    share = min(max(_VALIDATION_SHARE, _ENOUGH_ROWS / len(data.y)), _MOST_VALIDATION_SHARE)
+    held_out = min(_MOST_ROWS, math.ceil(share * len(data.y)))
     validation, training = shuffled.take(slice(held_out)), shuffled.take(slice(held_out, None))
     modules = nn.ModuleList(process.modules)
     network = network_parameters(process.kernel)
