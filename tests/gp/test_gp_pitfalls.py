@@ -173,6 +173,14 @@ def test_copies_that_were_rounded_differently_do_not_collapse_the_noise():
     assert len(model.train_targets) == 130
 
 
+def test_a_network_learns_from_near_copies():
+    x, y = wave(100, 4, noise=0.3)
+    sizes, network = [], torch.nn.Linear(4, 2)
+    network.register_forward_hook(lambda net, _, out: sizes.append(len(out) * net.training))
+    GPRegression(network).fit(np.vstack([x, x, x.round(2)]), np.hstack([y, y, y]))
+    assert max(sizes) == 200 - 50  # less the exact copies and the validation rows
+
+
 def test_copies_that_differ_in_their_last_digits_do_not_collapse_the_noise():
     x, y = wave(60, noise=0.3)
     model = GPRegression().fit(np.vstack([x, x]), np.hstack([y, y.astype(np.float32)]))

@@ -17,7 +17,7 @@ _NEAR_INPUT, _NEAR_TARGET = 0.1, 0.01  # of the usual difference; the second is 
 _COARSE_STEPS = 5  # repeats that differ by so few steps of the targets' rounding often tie
 
 
-def without_copies(data: Data) -> Data:
+def without_copies(data: Data, exact_only: bool = False) -> Data:
     """One row of each record. An input whose repeats disagree keeps them all."""
     inputs, group = data.x.unique(dim=0, return_inverse=True)
     numbers = torch.arange(len(group), device=group.device)
@@ -28,6 +28,7 @@ def without_copies(data: Data) -> Data:
     if disagrees.any() and _is_coarse(data.y, spread[disagrees].median()):
         return data
     is_copy, is_common = _compare_with_neighbours(inputs, targets)
+    is_copy &= not exact_only
     # If no repeat ever disagrees, chance does not explain their ties, however common the target.
     is_measured = disagrees | (is_common & disagrees.any())
     return data.take(is_measured[group] | ((numbers == first[group]) & ~is_copy[group]))

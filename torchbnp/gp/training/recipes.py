@@ -34,8 +34,9 @@ def named_kernel(name: str, x: Tensor) -> Kernel:
 @torch.enable_grad()
 def train(name: str | None, process: Process, data: Data, settings: Settings) -> bool:
     """Fit ``process`` in place, and say if it converged. ``name`` is None for a user's kernel."""
-    if data.noise is None:
-        data = without_copies(data)
+    has_network = bool(network_parameters(process.kernel))
+    if data.noise is None:  # validation keeps near copies from collapsing a network's noise
+        data = without_copies(data, exact_only=has_network)
     start_mean(process.mean, data)
     start_noise(process.likelihood, data)
     if name == "smooth":
@@ -43,7 +44,7 @@ def train(name: str | None, process: Process, data: Data, settings: Settings) ->
     if name in ("auto", "spectral"):
         moves = structure_moves if name == "auto" else spectral_moves
         return search(process, data, settings, moves)
-    if network_parameters(process.kernel):
+    if has_network:
         starting_points(process, data, _FEATURE_STRETCH)
         return fit_with_validation(process, data, settings)
     # A frozen network stays as it will be in predictions. Inducing points add their term only here.
