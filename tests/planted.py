@@ -5,7 +5,7 @@ import numpy as np
 
 def separated_centres(count, dim, separation, rng):
     """Random centres that are at least ``separation`` apart, and packed about that closely."""
-    centres, radius = np.empty((0, dim)), separation / 4
+    centres, radius = np.empty((0, dim)), separation / (4 * dim**0.5)
     while len(centres) < count:
         candidates = radius * rng.normal(size=(200, dim))
         gaps = np.linalg.norm(candidates[:, None] - centres, axis=-1).min(1, initial=np.inf)

@@ -21,7 +21,7 @@ class Family(nn.Module, ABC):
 
     @abstractmethod
     def prepare(self, x: Tensor, weights: Tensor | None) -> None:
-        """Take the units and the starting hyperparameters from the data."""
+        """Take the units and the starting hyperparameters from rows of positive weight."""
 
     @abstractmethod
     def width(self, dim: int) -> int:
@@ -70,6 +70,10 @@ class Family(nn.Module, ABC):
         ``is_coarse`` is set.
         """
         self.is_coarse = True
+
+    def loosen(self) -> bool:
+        """Weaken a learned prior that holds a split's parts to their parent's shape, if it does."""
+        return False
 
     @abstractmethod
     def log_hyperprior(self) -> Tensor | float:

@@ -1,4 +1,4 @@
-"""The location, spread and resolution of numeric columns."""
+"""The location, spread and resolution of numeric columns. Weights here are positive."""
 
 import torch
 from torch import Tensor
@@ -7,26 +7,28 @@ from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.gaussian import Units
 
 SLIGHT_VARIANCE = 1e-6  # for a column with too few values to show a step
-_CONTINUOUS_VARIANCE = 1e-13, 1e-9
+_CONTINUOUS_VARIANCE = 1e-30, 1e-9
 _SAMPLE_ROWS, _SAMPLE_CELLS = 2**14, 2**23
 
 
 def column_units(x: Tensor, weights: Tensor | None) -> Units:
-    """Each column's weighted mean and standard deviation, which is exactly 0 for a constant."""
-    anchor = x[0 if weights is None else weights.argmax()].double()
+    """Each column's median and standard deviation, which is exactly 0 for a constant.
+
+    The origin changes no result, but precision is best near it, so outliers must not move it.
+    """
+    origin = x[_sample(x)].median(0).values.double()
     span = x.amax(0).double() - x.amin(0).double()  # squares of shares of it stay in range
     if span.isinf().any():
         raise ValueError(f"the range of column {int(span.argmax())} overflows float64; rescale it")
     gain = span.reciprocal().where(span > 1e-280, 0)
     step = rows_per_chunk(x.shape[1], x.device)
-    first, second = torch.zeros_like(anchor), torch.zeros_like(anchor)
+    first, second = torch.zeros_like(origin), torch.zeros_like(origin)
     for start in range(0, len(x), step):
-        rows = (x[start : start + step] - anchor).mul_(gain)
+        rows = (x[start : start + step] - origin).mul_(gain)
         weighted = rows if weights is None else rows * weights[start : start + step, None]
         first, second = first + weighted.sum(0), second + (weighted * rows).sum(0)
     total = len(x) if weights is None else weights.sum()
-    variance = (second / total - (first / total).square()).clamp(min=0)
-    return Units(anchor + span * first / total, span * variance.sqrt())
+    return Units(origin, span * (second / total - (first / total).square()).clamp(min=0).sqrt())
 
 
 def rounding_variance(x: Tensor, weights: Tensor | None, scale: Tensor) -> Tensor:
@@ -35,11 +37,7 @@ def rounding_variance(x: Tensor, weights: Tensor | None, scale: Tensor) -> Tenso
     The step is the median gap between distinct values, times the share of rows that are ties.
     A continuous column has no ties, and gets only what keeps a copy of it well conditioned.
     """
-    index = torch.arange(len(x), device=x.device) if weights is None else weights.nonzero()[:, 0]
-    most = min(_SAMPLE_ROWS, 256 + _SAMPLE_CELLS // x.shape[1])
-    if len(index) > most:  # multiples of the golden ratio follow no period in the rows
-        steps = torch.arange(most, dtype=torch.float64, device=x.device)
-        index = index[((steps * 0.6180339887498949).frac() * len(index)).long().unique()]
+    index = _sample(x)
     rows = x[index].double()
     other = rows[(rows != rows[0]).any(1).byte().argmax()]
     if ((rows == rows[0]).all(1) | (rows == other).all(1)).all():  # two points make no grid
@@ -50,3 +48,12 @@ def rounding_variance(x: Tensor, weights: Tensor | None, scale: Tensor) -> Tenso
     ties = 1 - (1 + (gaps > 0).sum(1).double()) / count
     least = variance.clamp(*_CONTINUOUS_VARIANCE)
     return (variance * ties.square()).maximum(least).nan_to_num(SLIGHT_VARIANCE)
+
+
+def _sample(x: Tensor) -> Tensor:
+    """A bounded set of rows, at multiples of the golden ratio, which follow no period in them."""
+    most = min(_SAMPLE_ROWS, 256 + _SAMPLE_CELLS // x.shape[1])
+    if len(x) <= most:
+        return torch.arange(len(x), device=x.device)
+    steps = torch.arange(most, dtype=torch.float64, device=x.device)
+    return ((steps * 0.6180339887498949).frac() * len(x)).long().unique()

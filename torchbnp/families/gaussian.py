@@ -1,5 +1,6 @@
 """Gaussian components."""
 
+import functools
 import math
 from typing import Any, get_args
 
@@ -38,7 +39,8 @@ class Gaussian(Family):
         covariance: ``"full"``, ``"tied"``, ``"diag"`` or ``"spherical"``.
         mean_prior: ``m``; the data's mean if left out.
         mean_precision_prior: ``κ``; learned if left out.
-        degrees_of_freedom_prior: ``ν``; if left out, D + 2 for a matrix and 3 for a variance.
+        degrees_of_freedom_prior: ``ν``; if left out, 3 for a variance and D + 2 for a matrix,
+            but learned for full matrices of more than 20 columns.
         covariance_prior: ``Ψ``, as a matrix, a diagonal or a number; learned if left out.
     """
 
@@ -98,14 +100,8 @@ class Gaussian(Family):
 
         size = rows_per_chunk(x.shape[1], x.device)
         shares = x.new_ones(()).expand(len(x)) if weights is None else weights
-        total = sum(
-            map(self.statistics, x.split(size), shares[:, None].split(size)),
-            self.scale.new_zeros(()),
-        )
-        counts, _, second = self.layout.blocks(total)
-        self.prior.prepare(
-            self.layout, self.units, (second / counts.sum(-1)[..., None, None])[0], total[0, 0]
-        )
+        parts = map(self.statistics, x.split(size), shares[:, None].split(size))
+        self.prior.prepare(self.layout, self.units, functools.reduce(torch.add, parts))
         if not self.prior.learns_scatter:
             self.fine_rounding = self.coarse_rounding = torch.zeros_like(rounding)
 
@@ -160,6 +156,9 @@ class Gaussian(Family):
     def coarsen(self) -> None:
         super().coarsen()
         self.prior.coarsen()
+
+    def loosen(self) -> bool:
+        return self.prior.loosen()
 
     def log_hyperprior(self) -> Tensor | float:
         return self.prior.log_hyperprior()

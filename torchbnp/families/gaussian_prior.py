@@ -10,15 +10,20 @@ from torchbnp.families.covariance import Layout
 from torchbnp.ops.gaussian import Units
 
 _ROWS_PER_COLUMN = 4  # with fewer, a full Ψ would fit noise
+# From here, a covariance of its own costs a component more than a clear gap gains it.
+_MANY_COLUMNS = 21
+_MOST_DF_A_ROW = 10
+_BROADEST = 2  # times the narrowest component's variance: the most that one adds to the pool
 _FLOOR_SHARE = 0.9  # of the components' pooled covariance
 
 
 class GaussianPrior(nn.Module):
     """``Λ ~ Wishart(ν, Ψ⁻¹)`` and ``μ ~ N(m, (κ Λ)⁻¹)``, in standard units and in blocks.
 
-    What the user has not ``given`` is learned. The hyperprior of ``κ`` is flat on (0, 1]. That of
-    ``Ψ`` is the density of one more component that has the data's own covariance ``C``:
-    ``ν/2 log|C⁻¹Ψ| − ½ tr(C⁻¹Ψ)``.
+    ``Ψ`` and ``κ`` are learned unless ``given``. So is ``ν`` for large matrices, where it lets
+    components that are alike share a covariance. The hyperpriors of ``κ`` and ``ν`` are flat on
+    (0, 1] and above ``d + 2``. That of ``S = Ψ/ν`` is the density of one more component that has
+    the data's own covariance ``C``: ``(d + 2)/2 (log|C⁻¹S| − tr C⁻¹S)``.
 
     A *coarse* prior also has ``Ψ/ν ⪰ floor``, where the floor follows the components' pooled
     covariance. Left free, ``Ψ`` follows the thinnest component, and a curved cluster is cut into
@@ -42,6 +47,7 @@ class GaussianPrior(nn.Module):
         for name, value in self.given.items():
             if not value.isfinite().all():
                 raise ValueError(f"{name} must be finite")
+        self.learns_df = False
         for name in GaussianPrior.__annotations__:
             self.register_buffer(name, torch.empty(0, dtype=torch.float64))
 
@@ -49,10 +55,15 @@ class GaussianPrior(nn.Module):
     def learns_scatter(self) -> bool:
         return "covariance_prior" not in self.given
 
-    def prepare(self, layout: Layout, units: Units, covariance: Tensor, rows: Tensor) -> None:
-        """Start from the data's ``covariance``, and put the user's values in standard units."""
-        loc = self._read("mean_prior", units.origin, (layout.dim,))
-        self.loc = layout.block_means(units.standardize(loc)[None])[0]
+    def prepare(self, layout: Layout, units: Units, statistics: Tensor) -> None:
+        """Start from all rows' ``1 x S`` statistics, and standardise the user's values."""
+        rows = statistics[0, 0]
+        _, mean, second = layout.blocks(statistics / rows)
+        covariance = (second - mean.mT @ mean)[0] / mean.shape[-2]
+        loc = layout.means(mean)[0]
+        if "mean_prior" in self.given:
+            loc = units.standardize(self._read("mean_prior", loc, (layout.dim,)))
+        self.loc = layout.block_means(loc[None])[0]
         self.mean_precision = self._read("mean_precision_prior", loc.new_ones(()), ())
         if self.mean_precision <= 0:
             raise ValueError(f"mean_precision_prior must be positive, not {self.mean_precision:g}")
@@ -61,6 +72,9 @@ class GaussianPrior(nn.Module):
             raise ValueError(
                 f"degrees_of_freedom_prior must exceed {layout.size - 1}, not {self.df:g}"
             )
+
+        is_wide = layout.kind == "full" and self.learns_scatter and layout.dim >= _MANY_COLUMNS
+        self.learns_df = is_wide and "degrees_of_freedom_prior" not in self.given
 
         covariance = _learnable(covariance, rows)
         self.data_whitener = invert_tril(cholesky(covariance))
@@ -89,20 +103,18 @@ class GaussianPrior(nn.Module):
         return NormalWishart(loc, mean_precision, df, scatter_tril, validate_args=False)
 
     def learn(self, posterior: NormalWishart, coarse: bool) -> None:
-        """Maximise the objective over ``Ψ`` and ``κ``, at a posterior made from this prior."""
+        """Maximise the objective over ``Ψ/ν``, ``ν`` and ``κ``, at a posterior from this prior."""
         if self.learns_scatter:
             rows = (posterior.df[:, 0] - self.df).sum()
-            precisions = posterior.expected_precision
-            total = _learnable(precisions.sum(0) + _square(self.data_whitener.mT), rows)
-            covariance = (len(precisions) + 1) * _square(invert_tril(cholesky(total)).mT)
+            precisions, share = posterior.expected_precision, (posterior.dim + 2) / self.df
+            total = _learnable(precisions.sum(0) + share * _square(self.data_whitener.mT), rows)
+            covariance = (len(precisions) + share) * _square(invert_tril(cholesky(total)).mT)
             if coarse:
-                floor = _clip(
-                    _FLOOR_SHARE * _learnable(self._pooled_covariance(posterior), rows),
-                    self.floor_tril,
-                    max=1,
-                )
-                self.floor_tril = cholesky(floor)
+                floor = _FLOOR_SHARE * _learnable(self._pooled_covariance(posterior), rows)
+                self.floor_tril = cholesky(_clip(floor, self.floor_tril, max=1))
                 covariance = _clip(covariance, self.floor_tril, min=1)
+            if self.learns_df:
+                self.df = self._best_df(posterior, precisions.mean(0), covariance, rows)
             self.scatter_tril = cholesky(self.df * covariance)
         if "mean_precision_prior" not in self.given:
             distances = posterior.expected_squared_distance(self.loc)
@@ -114,22 +126,57 @@ class GaussianPrior(nn.Module):
             floor = self.df.sqrt() * self.floor_tril
             self.scatter_tril = cholesky(_clip(_square(self.scatter_tril), floor, min=1))
 
+    def loosen(self) -> bool:
+        """Take a learned ``ν`` that has grown back to its least, at the same ``Ψ/ν``."""
+        least = self.loc.shape[-1] + 2
+        if not self.learns_df or self.df < 2 * least:
+            return False
+        self.scatter_tril = self.scatter_tril * (least / self.df).sqrt()
+        self.df = torch.full_like(self.df, least)
+        return True
+
     def log_hyperprior(self) -> Tensor | float:
         if not self.learns_scatter:
             return 0.0
-        relative = self.data_whitener @ self.scatter_tril
-        return self.df * relative.diagonal(0, -2, -1).log().sum() - relative.square().sum() / 2
+        relative = self.data_whitener @ self.scatter_tril / self.df.sqrt()
+        log_det = relative.diagonal(0, -2, -1).log().sum()
+        return (relative.shape[-1] + 2) * (log_det - relative.square().sum() / 2)
+
+    def _best_df(
+        self, posterior: NormalWishart, precision: Tensor, covariance: Tensor, rows: Tensor
+    ) -> Tensor:
+        """Solves ``d log(ν/2) − Σ_i ψ((ν − i)/2) = spread`` for the components' mean ``precision``.
+
+        ``spread`` is how far their precisions lie from the prior's mean. The left side is nearly
+        proportional to ``1/(ν − d/2)``, which gives the iteration.
+        """
+        dim, df = posterior.dim, self.df
+        log_det = posterior.expected_log_det_precision.mean() + covariance[0].logdet()
+        spread = ((precision * covariance).sum() - dim - log_det).clamp(min=1e-12)
+        steps, least = torch.arange(dim).to(df), df.new_tensor(dim + 2)
+        for _ in range(4):
+            gap = dim * (df / 2).log() - ((df - steps) / 2).digamma().sum()
+            df = (dim / 2 + (df - dim / 2) * gap / spread).clamp(
+                least, least + _MOST_DF_A_ROW * rows
+            )
+        return df
 
     def _pooled_covariance(self, posterior: NormalWishart) -> Tensor:
-        """The components' average covariance, less what comes from their distance to ``m``.
+        """The components' average covariance, in which neither outliers nor a broad one swamp it.
 
-        A lone outlier's covariance is nearly all of that kind, and would swamp the average.
+        It leaves out what comes from their distance to ``m``, which is all of a lone outlier's.
+        Broad components are scaled down, to near the narrowest that has rows enough to tell.
         """
         counts = (posterior.mean_precision - self.mean_precision).clamp(min=1e-9)
         offsets = posterior.loc - self.loc
         pulls = (self.mean_precision * posterior.mean_precision / counts)[..., None] * offsets
         scatter = _square(posterior.scatter_tril) - pulls.mT @ offsets
-        return scatter.sum(0) / posterior.df.sum(0)[:, None, None]
+        df = posterior.df[:, 0]
+        log_variances = posterior.log_det_scatter.mean(1) / posterior.dim - df.log()
+        is_telling = df >= (self.df + 2 * (posterior.dim + 2)).minimum(df.max())
+        narrowest = log_variances.where(is_telling, torch.inf).min()
+        shares = (_BROADEST * (narrowest - log_variances).exp()).clamp(max=1)
+        return (scatter * shares[:, None, None, None]).sum(0) / df.sum()
 
     def _read(self, name: str, default: Tensor, shape: tuple[int, ...]) -> Tensor:
         value = self.given.get(name, default).to(default.device)
@@ -151,11 +198,11 @@ class GaussianPrior(nn.Module):
             raise ValueError("covariance_prior must be symmetric and positive definite")
         return scatter
 
-    def get_extra_state(self) -> dict[str, Tensor]:
-        return dict(self.given)
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"given": dict(self.given), "learns_df": self.learns_df}
 
-    def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        self.given = dict(state)
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.given, self.learns_df = dict(state["given"]), state["learns_df"]
 
 
 def cholesky(matrices: Tensor) -> Tensor:

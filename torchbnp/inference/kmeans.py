@@ -12,7 +12,7 @@ def kmeans(
     """Lloyd's algorithm from k-means++ seeds (Arthur and Vassilvitskii 2007), in ``R`` runs.
 
     Args:
-        points: ``... x 1 x N x D``.
+        points: ``... x R x N x D``, where ``R`` may be 1.
         weights: ``... x R x N``.
         counts: The number of clusters in each run.
         steps: How many times to move the centres.

@@ -11,6 +11,7 @@ from torchbnp.inference.sweep import State
 from torchbnp.ops.softmax import Assignment, assign
 
 MANY = (3, 4, 6, 9)  # the numbers of parts that a wide split chooses among
+_METRICS = [0, 1, 1, 0]  # whitened, or not
 _LEAST_ROWS = 0.5  # below which a part is no part
 _LLOYD_STEPS = 4
 _EM_STEPS = 2
@@ -32,6 +33,8 @@ def propose(
     # Seeds are drawn as the sample was, in favour of rows that fit badly.
     points, plain = mixture.family.embed(x, whiten=True), members.weights[:, None]
     size, dim = points.shape[-2:]
+    if wide:  # the prior may have learned the parent's own shape, so some runs ignore it
+        points = torch.cat([points, mixture.family.embed(x, whiten=False)], 1)[:, _METRICS]
     can_pursue = not wide and 2 * dim <= size  # whitening fewer rows leaves only noise
     counts = MANY if wide else (2,) if can_pursue else (2, 2)
     shares = kmeans(points, plain.expand(-1, len(counts), -1), counts, _LLOYD_STEPS, generator)

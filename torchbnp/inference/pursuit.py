@@ -41,7 +41,8 @@ def bisect(points: Tensor, weights: Tensor, generator: torch.Generator) -> Tenso
         even = waves.sin() @ weighted - 1.5 * (waves.cos() @ shares) * directions[:, :-_SKEWED]
         directions = torch.cat([even, squares @ weighted], 1)
 
-    sides, gains = _two_means(projections, shares)
+    # With few points the iteration can lose a principal axis that already shows the gap.
+    sides, gains = _two_means(torch.cat([projections, principal @ z.mT], 1), shares)
     side = sides.take_along_dim(gains.argmax(1, keepdim=True), 1).mT
     return torch.cat([side, 1 - side], -1).to(weights)
 

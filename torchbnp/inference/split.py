@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.proposal import MANY, divide, propose
-from torchbnp.inference.reservoir import sample_members
+from torchbnp.inference.reservoir import Members, sample_members
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.sweep import State, summarize_sorted, sweep
 from torchbnp.inference.trial import trial
@@ -34,40 +34,61 @@ def split(
         return state, []
     size = max(_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC * state.table.shape[1] // rows.x.shape[1])
     members = sample_members(mixture, rows, state, size, generator)
-    columns = len(MANY) * max(MANY) if wide else 4
-    step = rows_per_chunk((members.x[0].numel() + columns * state.table.shape[1]), rows.x.device)
-    proposals = [
-        propose(mixture, state, some, members.of(some), wide, generator)
-        for some in parents.split(step)
-    ]
-    parts, promise = (torch.cat(column) for column in zip(*proposals, strict=True))
+    parts, promise = _propose_all(mixture, state, parents, members, wide, generator)
     if (hopeful := promise > 0).any():
-        state, parts[hopeful], entropies = _refit(
-            mixture, rows, state, parents[hopeful], parts[hopeful]
+        state, divided = _split_exactly(
+            mixture, rows, state, parents[hopeful], parts[hopeful], room
         )
-        gains = mixture.move_gain(state.table, parents[hopeful, None], parts[hopeful]) + entropies
-        chosen = gains.argsort(descending=True)[: int((gains > _LEAST_GAIN).sum())]
-        chosen = chosen[_added(mixture, parts[hopeful][chosen]).cumsum(0) <= room]
-        # Gains add up only nearly, so the whole set is checked, and then its best split alone.
-        for some in (chosen, chosen[:1]) if len(chosen) else ():
-            divided = parents[hopeful][some]
-            table, ids = _replace(mixture, state, divided, parts[hopeful][some])
-            result = summarize_sorted(
-                mixture, table, state.entropy + float(entropies[some].sum()), ids
-            )
-            if result.elbo > state.elbo:
-                return result, state.ids[divided].tolist()
+        if divided:
+            return state, divided
 
     # A close call may be won once the neighbours and the prior adapt.
+    restore_prior = mixture.save_prior()
+    if not wide and mixture.family.loosen():
+        parts, promise = _propose_all(mixture, state, parents, members, wide, generator)
+        restore_prior()
     added = _added(mixture, parts)
-    closeness, best = (
-        (promise / added).where((added > 0) & (added <= room), -torch.inf).max(0, keepdim=True)
-    )
-    if closeness > -_CLOSE_CALL * state.table.shape[1]:
+    closeness = (promise / added).where((added > 0) & (added <= room), -torch.inf)
+    best = closeness.argmax(0, keepdim=True)
+    if closeness[best] > -_CLOSE_CALL * state.table.shape[1]:
         table, ids = _replace(mixture, state, parents[best], parts[best])
         result = trial(mixture, rows, state, table, ids, margin=_LEAST_GAIN)
         if result is not state:
             return result, state.ids[parents[best]].tolist()
+    return state, []
+
+
+def _propose_all(
+    mixture: Mixture,
+    state: State,
+    parents: Tensor,
+    members: Members,
+    wide: bool,
+    generator: torch.Generator,
+) -> tuple[Tensor, Tensor]:
+    """:func:`propose`, for as many parents at a time as bounded memory allows."""
+    columns = len(MANY) * max(MANY) if wide else 4
+    step = rows_per_chunk(members.x[0].numel() + columns * state.table.shape[1], parents.device)
+    found = [
+        propose(mixture, state, p, members.of(p), wide, generator) for p in parents.split(step)
+    ]
+    return torch.cat([parts for parts, _ in found]), torch.cat([promise for _, promise in found])
+
+
+def _split_exactly(
+    mixture: Mixture, rows: Rows, state: State, parents: Tensor, parts: Tensor, room: int
+) -> tuple[State, list[int]]:
+    """Make the splits that gain on all rows, the best first, while there is ``room``."""
+    state, parts, entropies = _refit(mixture, rows, state, parents, parts)
+    gains = mixture.move_gain(state.table, parents[:, None], parts) + entropies
+    chosen = gains.argsort(descending=True)[: int((gains > _LEAST_GAIN).sum())]
+    chosen = chosen[_added(mixture, parts[chosen]).cumsum(0) <= room]
+    # Gains add up only nearly, so the whole set is checked, and then its best split alone.
+    for some in (chosen, chosen[:1]) if len(chosen) else ():
+        table, ids = _replace(mixture, state, parents[some], parts[some])
+        result = summarize_sorted(mixture, table, state.entropy + float(entropies[some].sum()), ids)
+        if result.elbo > state.elbo:
+            return result, state.ids[parents[some]].tolist()
     return state, []
 
 

@@ -18,6 +18,8 @@ def trial(
     Otherwise ``state`` itself, with the prior as it was.
     """
     target, restore_prior = state.elbo + mixture.log_hyperprior() + margin, mixture.save_prior()
+    if len(table) > len(state):
+        mixture.family.loosen()
     proposal, before = summarize(mixture, table, 0.0, ids), -torch.inf
     for left in reversed(range(_STEPS)):
         proposal = step(mixture, rows, proposal)
