@@ -62,6 +62,13 @@ def test_kl_is_accurate_in_float32():
     assert float(single) == pytest.approx(float(double), rel=1e-5)
 
 
+def test_the_density_is_accurate_in_float32():
+    value = example(1e7, torch.float32).sample()
+    exact = example(1e7, torch.float32)._double().log_prob(value.double())
+    assert float(example(1e7, torch.float32).log_prob(value)) == pytest.approx(float(exact))
+    assert NormalWishart([[0.0]], [1.0], 3, [[1.0]]).log_prob(torch.zeros(2)).isfinite()
+
+
 def test_too_few_degrees_of_freedom_are_refused():
     with pytest.raises(ValueError, match="df must exceed"):
         example(df=2.0)

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributions import Gamma, constraints, register_kl
 from torch.distributions.utils import lazy_property
 
+from torchbnp.distributions.parameters import as_parameters
+
 _LOG_2, _LOG_2PI = math.log(2), math.log(2 * math.pi)
 
 
@@ -41,20 +43,19 @@ class NormalWishart(TorchDistribution):
 
     def __init__(
         self,
-        loc: Tensor,
-        mean_precision: Tensor | float,
-        df: Tensor | float,
-        scatter_tril: Tensor,
+        loc: Any,
+        mean_precision: Any,
+        df: Any,
+        scatter_tril: Any,
         validate_args: bool | None = None,
     ) -> None:
+        loc, mean_precision, df, scatter_tril = as_parameters(loc, mean_precision, df, scatter_tril)
         if loc.ndim < 2 or scatter_tril.shape[-2:] != loc.shape[-1:] * 2:
             raise ValueError(
                 "loc must be ... x G x D and scatter_tril ... x D x D, "
                 f"not {tuple(loc.shape)} and {tuple(scatter_tril.shape)}"
             )
         groups, self.dim = loc.shape[-2:]
-        mean_precision = torch.as_tensor(mean_precision, dtype=loc.dtype, device=loc.device)
-        df = torch.as_tensor(df, dtype=loc.dtype, device=loc.device)
         shapes = {loc.shape[:-2], mean_precision.shape[:-1], df.shape, scatter_tril.shape[:-2]}
         batch = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
         self.loc = loc.expand(*batch, -1, -1)
@@ -130,6 +131,8 @@ class NormalWishart(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
             self._validate_sample(value)
+        if self.loc.dtype != torch.float64:
+            return self._double().log_prob(value.double()).to(self.loc.dtype)
         means, factor = self.unpack(value)
         # The powers of F's diagonal gather both determinants and the Jacobian of the packing.
         powers = 2 * self._half_dfs + means.shape[-2]
