@@ -113,12 +113,14 @@ def recovery(options):
             x, _ = planted(max(50, 5 * dim) * np.array(sizes), dim, seed, correlation=correlation)
             return DPMixture().fit(x, seed=seed, progress=False).num_components == len(sizes)
 
-        return name, *(sum(is_exact(dim, seed) for seed in range(10)) for dim in (2, 8, 20))
+        return name, *(sum(is_exact(dim, seed) for seed in range(10)) for dim in (2, 8, 20, 32))
 
     cases = [(str(count), [1] * count) for count in (1, 5, 20, 100)]
     cases += [("20, columns correlated at 0.99", [1] * 20, 0.99)]
     cases += [("4, one with 0.1% of the rows", [333, 333, 333, 1])]
-    print_table(["planted components", "D = 2", "D = 8", "D = 20"], (row(*c) for c in cases))
+    print_table(
+        ["planted components", "D = 2", "D = 8", "D = 20", "D = 32"], (row(*c) for c in cases)
+    )
 
 
 def our_pass(x, count, covariance="full"):

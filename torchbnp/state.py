@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 FORMAT = 1
@@ -27,6 +28,7 @@ def check_stamp(state: Any, model: str) -> dict[str, Any]:
     return state
 
 
+@torch.inference_mode(False)
 def fit_buffers_to_state(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
     """Give the buffers of ``module`` and its children the shapes that they have in ``state``."""
     for path, child in module.named_modules(prefix=prefix.removesuffix(".")):

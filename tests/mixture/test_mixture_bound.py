@@ -177,6 +177,20 @@ def test_the_learned_prior_maximises_the_objective(covariance, name):
     assert objectives[0] > max(objectives[1:])
 
 
+def test_the_learned_degrees_of_freedom_maximise_the_objective():
+    x, labels = planted([150] * 3, dim=21, separation=30)
+    x = x * (1 + 0.3 * labels[:, None])  # unlike enough for a finite optimum
+    model = DPMixture().fit(x, seed=0, tolerance=1e-10)
+    assert np.diff([record.objective for record in model.history]).min() > -1e-5
+    prior, objectives = model.family.prior, []
+    df, tril = prior.df, prior.scatter_tril
+    for factor in (1, 0.98, 1.02):
+        prior.df, prior.scatter_tril = factor * df, factor**0.5 * tril
+        objectives.append(float(model.elbo(x) + prior.log_hyperprior()))
+    assert 23 < df < 1000
+    assert objectives[0] > max(objectives[1:])
+
+
 def test_what_the_user_fixes_is_left_alone(blobs):
     model = DPMixture(fixed("full"), concentration=2.5).fit(blobs[0], seed=0)
     prior, scale = model.family.prior, model.family.scale

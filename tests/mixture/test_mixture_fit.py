@@ -51,11 +51,12 @@ def test_clusters_are_found_and_described_in_the_users_units(covariance, dtype, 
         ([150] * 2, 30, 0.99),
         ([50] * 5, 2, 0.999999),
         ([49_950, 50], 4, 0),
-        ([200] * 3, 128, 0),
+        ([320] * 2, 64, 0),
+        ([640] * 3, 128, 0),
     ],
 )
 def test_planted_components_are_counted_exactly(sizes, dim, correlation):
-    x, labels = planted(sizes, dim, correlation=correlation, separation=8 if dim < 100 else 30)
+    x, labels = planted(sizes, dim, correlation=correlation)
     assert_recovers(DPMixture().fit(x, seed=0), x, labels)
 
 
@@ -71,11 +72,37 @@ def test_tight_clusters_far_apart_are_resolved_in_float32(rows):
     np.testing.assert_allclose(model.covariances, expected, atol=0.05)
 
 
-def test_a_sentinel_row_leaves_the_others_alone(blobs):
+@pytest.mark.parametrize("sentinel", [-999, 999_999, 1e12])
+def test_a_sentinel_row_leaves_the_others_alone(blobs, sentinel, covariance):
+    if covariance == "tied":
+        sentinel = min(sentinel, 1e7)  # its one covariance shares the sentinel's rounding error
     x, labels = blobs
-    model = DPMixture().fit(torch.cat([x, x.new_full((1, 2), 999_999)]), seed=0)
+    model = DPMixture(covariance).fit(torch.cat([x, x.new_full((1, 2), sentinel)]), seed=0)
     assert model.num_components == 4
     assert adjusted_rand_score(labels, model.predict(x)) == 1
+
+
+def test_a_row_of_weight_zero_may_hold_any_fill_value():
+    x, labels = planted([1500, 1500], dim=2)
+    padded = np.vstack([x, [[9.97e36, 9.97e36]]]).astype(np.float32)
+    weights = np.append(np.ones(len(x)), 0)
+    model = DPMixture().fit(padded, sample_weight=weights, seed=0)
+    assert_recovers(model, x, labels)
+    assert float(model.elbo(padded, weights)) == pytest.approx(float(model.elbo(padded[:-1])))
+    assert model.elbo(padded) < -1e30
+
+
+def test_weights_that_sum_to_one_are_pointed_out(blobs):
+    with pytest.warns(UserWarning, match="counts copies"):
+        DPMixture().fit(blobs[0], sample_weight=np.full(180, 1 / 180), seed=0)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(75, 600), (1500, 30), (5000, 300)])
+def test_a_broad_component_does_not_blur_the_narrow_ones(rows, width):
+    rng, labels = np.random.default_rng(0), np.repeat(range(5), 300)
+    x = rng.normal(size=(1500, 3)) + labels[:, None] * [10, 0, 0]
+    model = DPMixture().fit(np.vstack([x, width * rng.normal(size=(rows, 3)) + 600]), seed=0)
+    assert adjusted_rand_score(labels, model.predict(x)) > 0.99
 
 
 def test_a_narrow_cluster_keeps_its_own_covariance():
@@ -94,6 +121,21 @@ def test_a_shared_covariance_does_not_keep_the_start(overlapping):
 def test_minibatches_find_the_same_components():
     x, labels = planted([2000, 1000, 500, 50], dim=4)
     assert_recovers(DPMixture().fit(x, seed=0, batch_size=256), x, labels)
+
+
+@pytest.mark.filterwarnings("ignore:the fit has not converged")
+def test_an_epoch_of_minibatches_gains_more_than_a_step():
+    x, _ = planted([4000, 4000], dim=2, separation=3)
+    fits = [
+        DPMixture(truncation=6).fit(x, seed=0, batch_size=size, moves=False, max_steps=1)
+        for size in (None, 100)
+    ]
+    assert fits[1].elbo(x) > fits[0].elbo(x) + 50
+
+
+def test_clusters_are_found_with_fewer_rows_than_columns():
+    x, labels = planted([20] * 3, dim=100, separation=30)
+    assert_recovers(DPMixture().fit(x, seed=0), x, labels)
 
 
 def test_real_data_agrees_with_its_labels():

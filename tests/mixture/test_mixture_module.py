@@ -85,9 +85,11 @@ def test_densities_are_differentiable_in_the_rows(blobs, covariance):
 def test_results_follow_the_parameters_however_they_are_changed(blobs):
     x = blobs[0]
     with torch.inference_mode():
-        model = DPMixture().fit(x, seed=0)
+        model, opened = DPMixture().fit(x, seed=0), DPMixture()
         before = model.log_prob(x)
-    assert model.log_prob(x.clone().requires_grad_()).requires_grad
+        opened.load_state_dict(model.state_dict())
+    for each in (model, opened):
+        each.log_prob(x.clone().requires_grad_()).sum().backward()
     next(model.parameters()).data.add_(0.1)  # as Pyro's ClippedAdam does, unseen by autograd
     assert not torch.allclose(model.log_prob(x), before)
 

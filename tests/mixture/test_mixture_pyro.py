@@ -9,6 +9,7 @@ import pytest
 import torch
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal
+from pyro.infer.inspect import get_model_relations
 from pyro.optim import Adam
 from sklearn.metrics import adjusted_rand_score
 
@@ -88,6 +89,34 @@ def test_a_natural_step_on_a_full_batch_is_a_step_of_fit(overlapping, covariance
     second.fit(overlapping, warm_start=True, moves=False, max_steps=3, tolerance=0)
     assert losses == sorted(losses, reverse=True)
     torch.testing.assert_close(first.log_prob(overlapping), second.log_prob(overlapping))
+
+
+def test_a_poor_first_batch_does_not_fix_the_units():
+    x, labels = planted([60, 40], dim=2)
+    x, model = 1e-5 * x, DPMixture()
+    svi = natural_svi(model)
+    for row in x:
+        svi.step(row[None], total=len(x))
+    assert adjusted_rand_score(labels, model.predict(x)) == 1
+    assert pickle.loads(pickle.dumps(svi.loss.__self__)).moves_every == 10
+
+
+def test_a_frozen_or_masked_mixture_is_not_trained(blobs):
+    x, model = blobs[0], DPMixture().fit(blobs[0], seed=0)
+    means = model.means
+    with pyro.poutine.mask(mask=False):
+        natural_svi(model).step(x + 5)
+    model.requires_grad_(False)
+    for make_svi in (natural_svi, enumerating_svi):
+        make_svi(model).step(x + 5)
+    assert torch.equal(model.means, means)
+
+
+def test_pyro_can_inspect_the_model_and_the_guide(blobs):
+    x, model = blobs[0], DPMixture().fit(blobs[0], seed=0)
+    relations = get_model_relations(model.model, (x,))
+    assert set(relations["sample_sample"]["dp.x"]) == {"dp.assignments", "dp.components"}
+    assert "dp.sticks" in get_model_relations(model.guide, (x,))["sample_dist"]
 
 
 def test_small_batches_do_not_undo_a_fit():

@@ -38,35 +38,35 @@ def fit(
             bar.set_postfix_str(status, refresh=False)
             bar.update()
 
-        searches = (
-            _search(copy.deepcopy(mixture), rows, warm, settings, generator, report)
-            for _ in range(restarts)
-        )
+        def search(mixture: Mixture) -> Search:
+            if warm is not None and settings.moves:
+                mixture.family.coarsen()
+            first = rehearse(mixture, rows, settings, generator, report) if warm is None else warm
+            return Search(mixture, rows, first, settings, Moves(generator), report).run()
+
+        searches = (search(copy.deepcopy(mixture)) for _ in range(restarts))
         return max(searches, key=lambda search: search.objective)
 
 
-def _search(
+def rehearse(
     mixture: Mixture,
     rows: Rows,
-    warm: Components | None,
     settings: Settings,
     generator: torch.Generator,
-    report: Callable[[Record], None],
-) -> Search:
-    if warm is not None and settings.moves:
-        mixture.family.coarsen()
-    components = start(mixture, rows, generator) if warm is None else warm
-    if warm is None and settings.moves:
-        size = _first_rehearsal(mixture, rows, components.table, generator)
-        while 2 * size < len(rows):
-            sample = rows.sample(size, generator)
-            share = sample.mass / rows.mass
-            search = Search(
-                mixture, sample, components.scaled(share), settings, Moves(generator), report
-            )
-            components = search.run(refine=False).components.scaled(1 / share)
-            size *= _GROWTH
-    return Search(mixture, rows, components, settings, Moves(generator), report).run()
+    report: Callable[[Record], None] = lambda record: None,
+) -> Components:
+    """Start afresh, and search large data on growing samples."""
+    components = start(mixture, rows, generator)
+    size = _first_rehearsal(mixture, rows, components.table, generator)
+    while settings.moves and 2 * size < len(rows):
+        sample = rows.sample(size, generator)
+        share = sample.mass / rows.mass
+        search = Search(
+            mixture, sample, components.scaled(share), settings, Moves(generator), report
+        )
+        components = search.run(refine=False).components.scaled(1 / share)
+        size *= _GROWTH
+    return components
 
 
 def _first_rehearsal(

@@ -9,8 +9,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from pyro.infer import Trace_ELBO
+from pyro.poutine.runtime import get_mask
 from torch import Tensor
 
+from torchbnp.inference.fit import rehearse
 from torchbnp.inference.mixture import Mixture, Posterior
 from torchbnp.inference.moves import Moves
 from torchbnp.inference.parameters import TableParameters
@@ -55,11 +57,12 @@ def natural_bound(mixture: Mixture, parameters: TableParameters, batch: Batch) -
     updates, components = _UPDATES.get(), parameters.read(mixture)
     assert updates is not None
     posterior, size = mixture.posterior(components.table), len(parameters)
-    target, _, log_normalizer = local_pass(mixture, batch.rows.detach(), posterior, size)
+    target, _, log_normalizer = local_pass(mixture, batch.rows.detach().counted(), posterior, size)
     if batch.rows.x.requires_grad:
-        log_normalizer = mixture.log_normalizer(posterior, batch.rows, size)
+        log_normalizer = mixture.log_normalizer(posterior, batch.rows.counted(), size)
     scale = batch.total / len(batch.rows)
-    updates[parameters] = _Update(mixture, batch, components, posterior, scale * target)
+    if parameters.blocks[0].requires_grad and get_mask() is not False:
+        updates[parameters] = _Update(mixture, batch, components, posterior, scale * target)
     return scale * log_normalizer - mixture.kl(posterior, components.table)
 
 
@@ -68,7 +71,8 @@ class NaturalELBO(Trace_ELBO):
 
     A mixture's part of the loss is in closed form, and each ``svi.step`` updates its posterior
     and its learned prior. The rest of the program is scored as by ``Trace_ELBO``, and its
-    parameters are left to the optimiser. ``svi.evaluate_loss`` changes nothing.
+    parameters are left to the optimiser. ``svi.evaluate_loss`` changes nothing, and a mixture
+    that is frozen by ``requires_grad_(False)`` stays as it is.
 
     Args:
         step_size: The weight of each batch in (0, 1], or a function from the step's number to
@@ -103,6 +107,13 @@ class NaturalELBO(Trace_ELBO):
         """For a torch optimiser. It updates the mixtures unless gradients are disabled."""
         with self._collecting(learn=torch.is_grad_enabled()):
             return super().differentiable_loss(model, guide, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts its schedules afresh, since they belong to particular mixtures."""
+        return {**vars(self), "_learners": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _learners=WeakKeyDictionary())
 
     @contextmanager
     def _collecting(self, learn: bool) -> Iterator[None]:
@@ -144,17 +155,25 @@ class _Learner:
             return components
 
         enough = min(batch.total, _REMEMBERED_CELLS // batch.given.x.shape[1])
-        if len(batch.given) < batch.total:
+        is_whole, had_enough = len(batch.given) == batch.total, self.recent_rows >= enough
+        if not is_whole:
             self._remember(batch.given, enough)
-            if self.recent_rows < enough and not mixture.family.is_coarse:
-                return components  # too few rows to overrule an earlier search
-        if self.steps < self.next_search:
+        has_enough, is_new = is_whole or self.recent_rows >= enough, mixture.family.is_coarse
+        if is_new and has_enough and not (is_whole or had_enough):
+            self.next_search = self.steps
+        # Part of an epoch may start a new model, but not overrule an earlier search.
+        if self.steps < self.next_search or not (has_enough or is_new):
             return components
-        rows = batch.given.detach() if len(batch.given) == batch.total else Rows.join(self.recent)
-        found = _search(mixture, rows, components, batch.total, refine=len(rows) >= enough)
-        self.wait = self.moves_every if found else 4 * self.wait
+
+        rows = batch.given.detach() if is_whole else Rows.join(self.recent)
+        share, rows = len(rows) / batch.total, rows.counted()
+        if is_new:
+            found = _search_afresh(mixture, rows, components.next_id, refine=has_enough)
+        else:
+            found = _search_further(mixture, rows, components.scaled(share))
+        self.wait = self.moves_every if found and has_enough else 4 * self.wait
         self.next_search = self.steps + self.wait
-        return found or components
+        return found.scaled(1 / share) if found else components
 
     def _remember(self, rows: Rows, enough: int) -> None:
         self.recent.append(Rows.join([rows.detach()]))  # a copy: loaders reuse their buffers
@@ -163,20 +182,24 @@ class _Learner:
             self.recent_rows -= len(self.recent.popleft())
 
 
-def _search(
-    mixture: Mixture, rows: Rows, components: Components, total: int, refine: bool
-) -> Components | None:
-    """What a search on ``rows`` finds, unless it is no better than one more step."""
-    share, was_coarse = len(rows) / total, mixture.family.is_coarse
-    components = components.scaled(share)
+def _search_afresh(mixture: Mixture, rows: Rows, first_id: int, refine: bool) -> Components | None:
+    """What ``fit`` finds. It takes new units too, as the first batch may have been a poor guide."""
+    generator = make_generator(None, rows.x.device)
+    first = rehearse(mixture, rows, Settings(), generator)
+    found = Search(mixture, rows, first, Settings(), Moves(generator)).run(refine).components
+    return Components(found.table, found.ids + first_id, found.next_id + first_id)
+
+
+def _search_further(mixture: Mixture, rows: Rows, components: Components) -> Components | None:
+    """What a search from ``components`` finds, if it has others and beats one more step."""
+    restore_prior = mixture.save_prior()
     stepped = step(mixture, rows, summarize(mixture, components.table, 0.0, components.ids))
-    target, restore_prior = stepped.elbo + mixture.log_hyperprior(), mixture.save_prior()
+    target = stepped.elbo + mixture.log_hyperprior()
     mixture.family.coarsen()
     moves = Moves(make_generator(None, rows.x.device))
-    search = Search(mixture, rows, components, Settings(), moves).run(refine)
-    has_moved = set(search.state.ids.tolist()) != set(components.ids.tolist())
-    if (has_moved and search.objective > target) or (was_coarse and refine):
-        return search.components.scaled(1 / share)
+    search = Search(mixture, rows, components, Settings(), moves).run()
+    if search.objective > target and set(search.state.ids.tolist()) != set(components.ids.tolist()):
+        return search.components
     restore_prior()
     return None
 

@@ -25,7 +25,6 @@ class TableParameters(nn.Module):
     next_id: Tensor
 
     @torch.inference_mode(False)
-    @torch.inference_mode(False)
     def __init__(self) -> None:
         super().__init__()
         self.blocks = nn.ParameterList(torch.empty(0, dtype=torch.float64) for _ in _BLOCK_ROWS)
@@ -64,6 +63,7 @@ class TableParameters(nn.Module):
                 ]
             first += size
 
+    @torch.inference_mode(False)
     def _shaped(self, n: int, shape: tuple[int, ...]) -> Tensor:
         block = self.blocks[n]
         if block.shape != shape:

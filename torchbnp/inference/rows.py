@@ -39,6 +39,10 @@ class Rows:
             return self.x.new_ones(len(self), dtype=torch.float64)
         return self.weights
 
+    def counted(self) -> "Rows":
+        """Without the rows of weight zero, which may hold a fill value of any size."""
+        return self if self.weights is None or self.weights.all() else self[self.weights > 0]
+
     def detach(self) -> "Rows":
         return Rows(self.x.detach(), self.weights)
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torchbnp.allocations import Sticks
 from torchbnp.families import Family, Gaussian
 from torchbnp.inference.fit import fit
-from torchbnp.inference.rows import make_generator
+from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Settings
 from torchbnp.inference.start import start
 from torchbnp.inputs import as_count
 from torchbnp.memory import require_memory
-from torchbnp.models.base import MixtureModule
+from torchbnp.models.base import MixtureModule, Schema
 from torchbnp.models.hierarchy import cut
 from torchbnp.models.program import Program
 from torchbnp.ops.softmax import log_sum_exp
@@ -99,9 +99,14 @@ class DPMixture(MixtureModule):
             rows, schema, warm = self._read(x, sample_weight), self._schema, self._components()
         else:
             (rows, schema), warm = self._read_new(x, sample_weight), None
+        if len(rows) > 2 > rows.mass:
+            message = f"sample_weight counts copies, and sums to only {rows.mass:.3g} rows"
+            warnings.warn(f"{message}; scale it to a mean of 1", stacklevel=2)
         mixture, generator = self._blank(rows.x.device), make_generator(seed, rows.x.device)
         with torch.inference_mode():
-            search = fit(mixture, rows.detach(), warm, settings, restarts, generator, progress)
+            search = fit(
+                mixture, rows.detach().counted(), warm, settings, restarts, generator, progress
+            )
 
         self._adopt(search.mixture, search.components, rows, schema)
         self.history, self.converged = search.history, search.converged
@@ -193,7 +198,9 @@ class DPMixture(MixtureModule):
         """The lower bound on ``log p(x)`` at the current posterior and prior: a float64 total."""
         rows, mixture, table = self._read(x, sample_weight), self._mixture, self._components().table
         posterior = mixture.posterior(table)
-        return mixture.log_normalizer(posterior, rows, len(table)) - mixture.kl(posterior, table)
+        return mixture.log_normalizer(posterior, rows.counted(), len(table)) - mixture.kl(
+            posterior, table
+        )
 
     def sample(self, n: int = 1, *, seed: int | None = None, labels: bool = False) -> Any:
         """``n x D`` independent draws from the predictive.
@@ -252,16 +259,16 @@ class DPMixture(MixtureModule):
             self._require_fitted()
             rows, total = None, as_count(1 if total is None else total, "total")
         else:
-            is_new = self._schema is None
-            rows, schema = (
-                self._read_new(x, sample_weight) if is_new else (self._read(x, sample_weight), None)
-            )
-            total = len(rows) if total is None else as_count(total, "total", minimum=len(rows))
-            if schema is not None:
-                mixture = self._blank(rows.x.device)
-                first = start(mixture, rows.detach(), make_generator(None, rows.x.device))
-                self._adopt(mixture, first.scaled(total / len(rows)), rows, schema)
+            if self._schema is None:
+                self._start(*self._read_new(x, sample_weight), total)
+            rows = self._read(x, sample_weight)
+            total = _total(total, rows)
         return Program(self.name, self._mixture, self.table, rows, batch_size, total, marginalize)
+
+    def _start(self, rows: Rows, schema: Schema, total: int | None) -> None:
+        mixture, factor = self._blank(rows.x.device), _total(total, rows) / len(rows)
+        first = start(mixture, rows.detach().counted(), make_generator(None, rows.x.device))
+        self._adopt(mixture, first.scaled(factor), rows, schema)
 
     def _covariances(self) -> Tensor:
         predictive = self._predictive()
@@ -274,3 +281,7 @@ class DPMixture(MixtureModule):
         if not isinstance(self.family, Gaussian):
             raise TypeError(f"{type(self.family).__name__} components have no means or covariances")
         return self.family
+
+
+def _total(total: int | None, rows: Rows) -> int:
+    return len(rows) if total is None else as_count(total, "total", minimum=len(rows))

@@ -45,8 +45,9 @@ class Program:
         sticks, draw = self._sample_globals(prior)
         log_weights = log_stick_weights(sticks)
         # As pyro.deterministic, whose float32 zero TraceEnum_ELBO cannot mix with float64 terms.
-        weights = dist.Delta(log_weights.exp(), event_dim=1)
-        pyro.sample(f"{self.name}.weights", weights, obs=weights.v, infer={"_deterministic": True})
+        weights = log_weights.exp()
+        law = dist.Delta(weights).to_event(1)
+        pyro.sample(f"{self.name}.weights", law, obs=weights, infer={"_deterministic": True})
         choice = dist.Categorical(logits=log_weights)
         with self._plate() as index, self._scale(index):
             x = None if self.rows is None else self._batch(index).x.double()
@@ -120,4 +121,6 @@ def _param(name: str, parameter: Tensor) -> Tensor:
     pyro.get_param_store()[name] = parameter
     value = parameter.view_as(parameter)
     value.unconstrained = lambda: parameter  # type: ignore[attr-defined]
-    return effectful(lambda _: value, type="param")(name, name=name)
+    return effectful(lambda *_, **__: value, type="param")(
+        name, name=name, constraint=dist.constraints.real
+    )

@@ -50,7 +50,7 @@ def assign(log_likelihood: Tensor, log_weights: Tensor, weights: Tensor | None) 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
     """Over the last dimension. ``torch.logsumexp`` is far slower where terms underflow."""
-    largest = logits.detach().amax(-1)
+    largest = logits.detach().amax(-1).clamp(min=torch.finfo(logits.dtype).min)
     return (logits - largest[..., None]).clamp_(min=2 * _CUTOFF).exp_().sum(-1).log() + largest
 
 
