@@ -160,3 +160,11 @@ def test_wiener_kernel_gives_a_brownian_bridge():
     bridge = model.condition([4.0], [2.0], noise_variance=0).predict([1.0, 2.0, 6.0])
     close(bridge.mean, [0.5, 1.0, 2.0])
     close(bridge.variance, [1.5, 2.0, 4.0])
+
+
+def test_a_called_kernel_predicts_the_same_in_blocks():
+    x, new = torch.rand(2, 400, 2, dtype=torch.float64)
+    model = GPRegression(kernels.RQKernel()).condition(x, x.sum(1).sin())
+    in_blocks, whole = model.predict(new), [model.predict(part) for part in new.split(100)]
+    torch.testing.assert_close(in_blocks.mean, torch.cat([normal.mean for normal in whole]))
+    torch.testing.assert_close(in_blocks.stddev, torch.cat([normal.stddev for normal in whole]))

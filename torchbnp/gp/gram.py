@@ -85,6 +85,15 @@ def multiply(term: Term, vector: Tensor) -> Tensor:
     return total
 
 
+def cross_covariance(rows: Rows, others: Rows) -> Tensor:
+    """Their ``M x N`` block. A called kernel's temporaries are its own, so it sees small ones."""
+    step = max(64, _block_side(rows) ** 2 // len(rows))
+    if not rows.called or step >= len(others):
+        return rows.covariance(others)
+    parts = (others[start : start + step] for start in range(0, len(others), step))
+    return torch.cat([rows.covariance(part) for part in parts], dim=-1)
+
+
 def dependencies(rows: Rows) -> list[Tensor]:
     """Everything that the matrix depends on: ``rows.tensors``, then called kernels' parameters."""
     return rows.tensors + _parameters(rows)
@@ -151,8 +160,12 @@ def _parameters(rows: Rows) -> list[Tensor]:
     return list(dict.fromkeys(parameter for parameter in found if parameter.requires_grad))
 
 
+def _block_side(rows: Rows) -> int:
+    return 256 if rows.tensors[0].is_cpu else 4096
+
+
 def _lower_blocks(rows: Rows) -> Iterator[tuple[slice, slice]]:
-    side = 256 if rows.tensors[0].is_cpu else 4096
+    side = _block_side(rows)
     if any(isinstance(factor.kernel, Table) for factor in rows.called):
         side = len(rows)
     for down in range(0, len(rows), side):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchbnp.gp.data import Data
 from torchbnp.gp.evidence import representer_weights, whiten
 from torchbnp.gp.expansion import origin_of
-from torchbnp.gp.gram import EPSILON, factorize, firm_cholesky_, require_matrices
+from torchbnp.gp.gram import EPSILON, cross_covariance, factorize, firm_cholesky_, require_matrices
 from torchbnp.gp.pairwise import is_pairwise, sliceable
 from torchbnp.gp.process import Moments, Process
 from torchbnp.gp.rows import Rows
@@ -107,6 +107,6 @@ class Posterior:
             size = len(self.factor)
             together = sliceable(self.process.rows(torch.cat([self.data.x, x]), self.origin))
             given, rows = Posterior.of(self.process, self.data, together[:size]), together[size:]
-        cross = rows.covariance(given.rows)
+        cross = cross_covariance(rows, given.rows)
         explained = torch.linalg.solve_triangular(given.factor, cross.mT, upper=False).mT
         return self.process.mean(x) + explained @ given.whitened, rows, explained
