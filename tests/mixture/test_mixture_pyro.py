@@ -112,6 +112,15 @@ def test_a_frozen_or_masked_mixture_is_not_trained(blobs):
     assert torch.equal(model.means, means)
 
 
+def test_a_call_inside_a_plate_of_rows_is_refused(blobs):
+    x, model = blobs[0], DPMixture().fit(blobs[0], seed=0)
+    with (
+        pyro.plate("data", 180, subsample_size=20) as index,
+        pytest.raises(ValueError, match="total="),
+    ):
+        model.model(x[index])
+
+
 def test_pyro_can_inspect_the_model_and_the_guide(blobs):
     x, model = blobs[0], DPMixture().fit(blobs[0], seed=0)
     relations = get_model_relations(model.model, (x,))

@@ -1,10 +1,9 @@
 """Natural-gradient steps and moves inside Pyro's own ``SVI``."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,39 +11,13 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine.runtime import get_mask
 from torch import Tensor
 
-from torchbnp.inference.fit import rehearse
-from torchbnp.inference.mixture import Mixture, Posterior
-from torchbnp.inference.moves import Moves
+from torchbnp.inference.learner import Batch, Learner, Update, check_step_size
+from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.parameters import TableParameters
-from torchbnp.inference.rows import Rows, make_generator
-from torchbnp.inference.search import Components, Search, Settings
-from torchbnp.inference.stochastic import step_size
-from torchbnp.inference.sweep import local_pass, step, summarize
+from torchbnp.inference.sweep import local_pass
 from torchbnp.inputs import as_count
 
-_REMEMBERED_CELLS = 2**24  # of recent batches, on which moves are judged
-
-
-class Batch(NamedTuple):
-    """What a mixture's ``model`` was called with.
-
-    ``rows`` are this step's. They were drawn from ``given``, and that from ``total`` rows.
-    """
-
-    rows: Rows
-    given: Rows
-    total: int
-
-
-class _Update(NamedTuple):
-    mixture: Mixture
-    batch: Batch
-    components: Components
-    posterior: Posterior
-    target: Tensor
-
-
-_UPDATES: ContextVar[dict[TableParameters, _Update] | None] = ContextVar("updates", default=None)
+_UPDATES: ContextVar[dict[TableParameters, Update] | None] = ContextVar("updates", default=None)
 
 
 def is_natural() -> bool:
@@ -62,7 +35,7 @@ def natural_bound(mixture: Mixture, parameters: TableParameters, batch: Batch) -
         log_normalizer = mixture.log_normalizer(posterior, batch.rows.counted(), size)
     scale = batch.total / len(batch.rows)
     if parameters.blocks[0].requires_grad and get_mask() is not False:
-        updates[parameters] = _Update(mixture, batch, components, posterior, scale * target)
+        updates[parameters] = Update(mixture, batch, components, posterior, scale * target)
     return scale * log_normalizer - mixture.kl(posterior, components.table)
 
 
@@ -90,10 +63,10 @@ class NaturalELBO(Trace_ELBO):
     ) -> None:
         super().__init__(**options)
         if isinstance(step_size, int | float):
-            _check_step_size(step_size)
+            check_step_size(step_size)
         self.step_size = step_size
         self.moves_every = None if moves_every is None else as_count(moves_every, "moves_every")
-        self._learners: WeakKeyDictionary[TableParameters, _Learner] = WeakKeyDictionary()
+        self._learners: WeakKeyDictionary[TableParameters, Learner] = WeakKeyDictionary()
 
     def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
         with self._collecting(learn=False):
@@ -117,7 +90,7 @@ class NaturalELBO(Trace_ELBO):
 
     @contextmanager
     def _collecting(self, learn: bool) -> Iterator[None]:
-        updates: dict[TableParameters, _Update] = {}
+        updates: dict[TableParameters, Update] = {}
         token = _UPDATES.set(updates)
         try:
             yield
@@ -125,86 +98,5 @@ class NaturalELBO(Trace_ELBO):
             _UPDATES.reset(token)
         for parameters, update in updates.items() if learn else ():
             if parameters not in self._learners:
-                self._learners[parameters] = _Learner(self.step_size, self.moves_every)
+                self._learners[parameters] = Learner(self.step_size, self.moves_every)
             parameters.write(update.mixture, self._learners[parameters].learn(update))
-
-
-class _Learner:
-    """The schedule of one mixture's steps and searches."""
-
-    def __init__(
-        self, step_size: float | Callable[[int], float] | None, moves_every: int | None
-    ) -> None:
-        self.step_size, self.moves_every = step_size, moves_every
-        self.steps = 0
-        self.wait = self.next_search = moves_every or 0
-        self.recent: deque[Rows] = deque()
-        self.recent_rows = 0
-
-    def learn(self, update: _Update) -> Components:
-        mixture, batch, components, posterior, target = update
-        size = self.step_size(self.steps) if callable(self.step_size) else self.step_size
-        if size is None:
-            size = step_size(self.steps, len(batch.rows) / batch.total)
-        components = components._replace(
-            table=components.table.lerp(target, _check_step_size(size))
-        )
-        mixture.learn_prior(posterior)
-        self.steps += 1
-        if self.moves_every is None:
-            return components
-
-        enough = min(batch.total, _REMEMBERED_CELLS // batch.given.x.shape[1])
-        is_whole, had_enough = len(batch.given) == batch.total, self.recent_rows >= enough
-        if not is_whole:
-            self._remember(batch.given, enough)
-        has_enough, is_new = is_whole or self.recent_rows >= enough, mixture.family.is_coarse
-        if is_new and has_enough and not (is_whole or had_enough):
-            self.next_search = self.steps
-        # Part of an epoch may start a new model, but not overrule an earlier search.
-        if self.steps < self.next_search or not (has_enough or is_new):
-            return components
-
-        rows = batch.given.detach() if is_whole else Rows.join(self.recent)
-        share, rows = len(rows) / batch.total, rows.counted()
-        if is_new:
-            found = _search_afresh(mixture, rows, components.next_id, refine=has_enough)
-        else:
-            found = _search_further(mixture, rows, components.scaled(share))
-        self.wait = self.moves_every if found and has_enough else 4 * self.wait
-        self.next_search = self.steps + self.wait
-        return found.scaled(1 / share) if found else components
-
-    def _remember(self, rows: Rows, enough: int) -> None:
-        self.recent.append(Rows.join([rows.detach()]))  # a copy: loaders reuse their buffers
-        self.recent_rows += len(rows)
-        while self.recent_rows - len(self.recent[0]) >= enough:
-            self.recent_rows -= len(self.recent.popleft())
-
-
-def _search_afresh(mixture: Mixture, rows: Rows, first_id: int, refine: bool) -> Components | None:
-    """What ``fit`` finds. It takes new units too, as the first batch may have been a poor guide."""
-    generator = make_generator(None, rows.x.device)
-    first = rehearse(mixture, rows, Settings(), generator)
-    found = Search(mixture, rows, first, Settings(), Moves(generator)).run(refine).components
-    return Components(found.table, found.ids + first_id, found.next_id + first_id)
-
-
-def _search_further(mixture: Mixture, rows: Rows, components: Components) -> Components | None:
-    """What a search from ``components`` finds, if it has others and beats one more step."""
-    restore_prior = mixture.save_prior()
-    stepped = step(mixture, rows, summarize(mixture, components.table, 0.0, components.ids))
-    target = stepped.elbo + mixture.log_hyperprior()
-    mixture.family.coarsen()
-    moves = Moves(make_generator(None, rows.x.device))
-    search = Search(mixture, rows, components, Settings(), moves).run()
-    if search.objective > target and set(search.state.ids.tolist()) != set(components.ids.tolist()):
-        return search.components
-    restore_prior()
-    return None
-
-
-def _check_step_size(size: float) -> float:
-    if not 0 < size <= 1:
-        raise ValueError(f"step_size must be in (0, 1], not {size}")
-    return size

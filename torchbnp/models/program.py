@@ -7,14 +7,17 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.runtime import effectful
+from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor
 
 from torchbnp.distributions import log_stick_weights
+from torchbnp.inference.learner import Batch
 from torchbnp.inference.mixture import Mixture, Posterior
-from torchbnp.inference.natural_elbo import Batch, is_natural, natural_bound
+from torchbnp.inference.natural_elbo import is_natural, natural_bound
 from torchbnp.inference.parameters import TableParameters
 from torchbnp.inference.rows import Rows
+
+_PYROS_OWN_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Program:
     batch_size: int | None
     total: int
     marginalize: bool
+
+    def __post_init__(self) -> None:
+        for frame in get_plates():
+            if frame.dim is not None and frame.name not in _PYROS_OWN_PLATES:
+                raise ValueError(
+                    f"the mixture has its own plate of rows, so call it outside {frame.name!r}; "
+                    "for a minibatch, pass total= the number of rows in all"
+                )
 
     def model(self) -> Tensor | None:
         if is_natural() and self.rows is not None:
