@@ -82,6 +82,13 @@ def test_a_sentinel_row_leaves_the_others_alone(blobs, sentinel, covariance):
     assert adjusted_rand_score(labels, model.predict(x)) == 1
 
 
+@pytest.mark.parametrize("sentinel", [1e9, 1e11, 1e13])
+def test_a_sentinel_row_in_many_columns_has_a_finite_fit(sentinel):
+    x, _ = planted([100, 100], dim=40, separation=20)
+    x[0] = sentinel
+    assert DPMixture().fit(x, seed=0).log_prob(x).isfinite().all()
+
+
 def test_a_row_of_weight_zero_may_hold_any_fill_value():
     x, labels = planted([1500, 1500], dim=2)
     padded = np.vstack([x, [[9.97e36, 9.97e36]]]).astype(np.float32)

@@ -13,6 +13,7 @@ _ROWS_PER_COLUMN = 4  # with fewer, a full Ψ would fit noise
 # From here, a covariance of its own costs a component more than a clear gap gains it.
 _MANY_COLUMNS = 21
 _MOST_DF_A_ROW = 10
+_JITTER = 1e-13  # outweighs rounding, where an outlier has drawn m far from the components
 _BROADEST = 2  # times the narrowest component's variance: the most that one adds to the pool
 _FLOOR_SHARE = 0.9  # of the components' pooled covariance
 
@@ -98,6 +99,7 @@ class GaussianPrior(nn.Module):
         mean_precision, first = counts + self.mean_precision, first + pull
         loc = first / mean_precision[..., None]
         prior_second = _square(self.scatter_tril) + pull.mT @ prior_loc
+        prior_second.diagonal(0, -2, -1).mul_(1 + _JITTER)
         scatter_tril = cholesky(second + prior_second - first.mT @ loc)
         df = self.df + counts.sum(-1)
         return NormalWishart(loc, mean_precision, df, scatter_tril, validate_args=False)
