@@ -93,6 +93,11 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     return int(value)
 
 
+def as_seed(seed: Any) -> int:
+    """Read a seed. With none, take one from torch's global generator."""
+    return int(torch.randint(2**62, ())) if seed is None else as_count(seed, "seed", minimum=0)
+
+
 def _frame_values(
     frame: nw.DataFrame[Any], name: str, expected: Sequence[str] | None
 ) -> tuple[np.ndarray, Columns | None]:

@@ -22,7 +22,7 @@ from torchbnp.gp.summary import summary
 from torchbnp.gp.training.recipes import train
 from torchbnp.gp.training.stages import Settings
 from torchbnp.gp.weights import weight_posterior
-from torchbnp.inputs import as_count
+from torchbnp.inputs import as_count, as_seed
 from torchbnp.memory import require_memory
 
 
@@ -71,7 +71,7 @@ class GPRegression(GPState):
             tolerance: L-BFGS stops once fewer nats than this are left to gain.
             verbose: Whether to print the result. By default, only ``kernel="auto"`` does.
         """
-        seed = int(torch.randint(2**62, ())) if seed is None else as_count(seed, "seed", 0)
+        seed = as_seed(seed)
         max_steps = as_count(max_steps, "max_steps")
         if not tolerance > 0:
             raise ValueError(f"tolerance must be positive, not {tolerance!r}")
@@ -152,7 +152,7 @@ class GPRegression(GPState):
         if seed is None:
             draws = joint.sample((n,))
         else:
-            with seeded(as_count(seed, "seed", 0), device):
+            with seeded(as_seed(seed), device):
                 draws = joint.sample((n,))
         return draws.mT if self.outputs else draws
 

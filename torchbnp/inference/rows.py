@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchbnp.inputs import as_count
+from torchbnp.inputs import as_seed
 from torchbnp.ops.dispatch import FUSED_ROWS, rows_per_chunk
 
 
@@ -73,5 +73,4 @@ def uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 def make_generator(seed: int | None, device: torch.device) -> torch.Generator:
     """A private generator. With no seed it takes one from torch's global generator."""
-    seed = int(torch.randint(2**62, ())) if seed is None else as_count(seed, "seed", minimum=0)
-    return torch.Generator(device).manual_seed(seed)
+    return torch.Generator(device).manual_seed(as_seed(seed))
