@@ -36,8 +36,10 @@ def thin(mixture: Mixture, rows: Rows, state: State) -> State:
 
     Components that tile one cluster keep each other, and a shared or learned covariance, narrow.
     """
+    if state.entropy < OVERLAPPING * rows.mass:
+        return state
     pairs = _shortlist(mixture, state.table)
-    if len(pairs) == 0 or state.entropy < OVERLAPPING * rows.mass:
+    if len(pairs) == 0:
         return state
     state, gains, lost = _weigh(mixture, rows, state, pairs)
     chosen = _disjoint(pairs, gains, lost > OVERLAPPING * mixture.sizes(state.table)[pairs].amin(1))

@@ -58,9 +58,8 @@ class TableParameters(nn.Module):
         first = 0
         for n, size in enumerate(_BLOCK_ROWS):
             if first < len(free):
-                self._shaped(n, (size, free.shape[1]))[: len(free) - first] = free[
-                    first : first + size
-                ]
+                rows = free[first : first + size]
+                self._shaped(n, (size, free.shape[1]))[: len(rows)] = rows
             first += size
 
     @torch.inference_mode(False)
@@ -77,8 +76,6 @@ class TableParameters(nn.Module):
             key = f"{prefix}blocks.{n}"
             if key in state and state[key].numel():
                 self._shaped(n, state[key].shape)
-            elif key in state:
-                state[key] = torch.zeros_like(
-                    block
-                )  # an optimiser may hold it, so it keeps its size
+            elif key in state:  # an optimiser may hold the block, so it keeps its size
+                state[key] = torch.zeros_like(block)
         super()._load_from_state_dict(state, prefix, *args)

@@ -115,7 +115,9 @@ class Program:
     def _scale(self, index: Tensor) -> AbstractContextManager[Any]:
         if self.rows is None:
             return pyro.poutine.scale(scale=1.0)
-        weights = self._batch(index).weights
+        weights = self.rows.weights
+        if weights is not None and len(index) < len(weights):
+            weights = weights[index]
         # Pyro takes only positive scales.
         each = 1.0 if weights is None else weights.clamp(min=1e-300)
         return pyro.poutine.scale(scale=each * (self.total / len(self.rows)))
