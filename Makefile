@@ -12,7 +12,7 @@ test: .venv/test/ready
 	.venv/test/bin/lint-imports
 	.venv/test/bin/pytest -q -n auto --maxprocesses 8
 
-# Only makes the environment. docs/benchmarks.md gives the commands.
+# Only makes the environment. docs/benchmarks/index.md gives the commands.
 benchmarks: .venv/benchmarks/ready
 
 # One environment for each extra in setup.cfg, at the versions in constraints.txt.

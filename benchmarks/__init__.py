@@ -1,1 +1,1 @@
-"""Speed, memory and quality, measured beside the peers. See ``docs/benchmarks.md``."""
+"""Speed, memory and quality, measured beside the peers. See ``docs/benchmarks/index.md``."""

@@ -10,7 +10,7 @@ import matplotlib
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -26,7 +26,7 @@ def test_an_example_saves_its_picture(script):
     assert list(Path("figures").glob("*.png"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.relative_to(ROOT).as_posix())
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     exec(compile("\n".join(CODE.findall(text)), str(page), "exec"), {"__name__": "__main__"})
