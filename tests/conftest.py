@@ -1,8 +1,13 @@
+import os
+
 import pyro
 import pytest
 import torch
 
 torch.set_num_threads(1)  # the suite runs one process per core
+os.environ["TORCHBNP_QUICK"] = "1"  # examples train briefly
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +22,10 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def triton_device():
+    """Where Triton's kernels run: on the GPU if there is one, and else in the interpreter."""
+    pytest.importorskip("triton")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

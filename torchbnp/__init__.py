@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchbnp.gp import GPRegression
     from torchbnp.inference import NaturalELBO
-    from torchbnp.models import DPMixture
+    from torchbnp.models.dp_mixture import DPMixture
+    from torchbnp.models.hdp_mixture import HDPMixture
+    from torchbnp.models.topic_model import HDPTopicModel
 
-__all__ = ["DPMixture", "GPRegression", "NaturalELBO"]
+__all__ = ["DPMixture", "GPRegression", "HDPMixture", "HDPTopicModel", "NaturalELBO"]
 
 # Pyro and GPyTorch are slow to import, so each loads with the first name that needs it.
-_HOMES = {"DPMixture": "models", "GPRegression": "gp", "NaturalELBO": "inference"}
-_SUBPACKAGES = ("distributions", "families", "gp", "processes")
+_HOMES = {
+    "DPMixture": "models.dp_mixture",
+    "GPRegression": "gp",
+    "HDPMixture": "models.hdp_mixture",
+    "HDPTopicModel": "models.topic_model",
+    "NaturalELBO": "inference",
+}
+_SUBPACKAGES = ("distributions", "families", "gp", "nn", "processes", "pyro")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 Rows come in the user's units, and everything else is in the standard units
 ``z = (x - origin) / scale``, so that the data is never copied whole. The plain forms work in
 float64 on any device, with batch dimensions and gradients. The fused forms take large
-two-dimensional data on the CPU.
+two-dimensional data.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbnp.ops.dispatch import is_fusable, rows_per_chunk
+from torchbnp.ops.dispatch import fused_form, rows_per_chunk
+from torchbnp.ops.whitening import DIAGONAL, PRODUCT, TRIANGULAR, centred
 
 
 class Units(NamedTuple):
@@ -40,11 +41,9 @@ def log_kernels(
         ``... x N x K``, stored with the rows contiguous.
     """
     (count, dim), diagonal = means.shape[-2:], whiteners.ndim == means.ndim
-    if is_fusable(x, whiteners.numel(), means, whiteners):
-        from torchbnp.ops.whitening_cpu import DIAGONAL, TRIANGULAR, reduce_whitened
-
+    if fused := fused_form("whitening", x, whiteners.numel(), means, whiteners, constants):
         flat = (part.flatten(0, constants.ndim - 1) for part in (means, whiteners, constants))
-        kernels = reduce_whitened(DIAGONAL if diagonal else TRIANGULAR, x, *units, *flat)
+        kernels = fused.reduce(DIAGONAL if diagonal else TRIANGULAR, centred(x, *units, *flat))
         return kernels.unflatten(0, constants.shape).mT
     if diagonal:
         z, precisions = units.standardize(x).mT, whiteners.square()
@@ -67,12 +66,10 @@ def log1p_squares(x: Tensor, units: Units, means: Tensor, whiteners: Tensor) -> 
             [((z[:, None] - means) * whiteners).square().log1p().sum(-1) for z in parts]
         )
 
-    if not is_fusable(x, 8 * means.numel(), means, whiteners):
+    if not (fused := fused_form("whitening", x, 8 * means.numel(), means, whiteners)):
         return plain(x)
-    from torchbnp.ops.whitening_cpu import PRODUCT, reduce_whitened
-
     ones = means.new_ones(len(means))
-    sums = reduce_whitened(PRODUCT, x.double(), *units, means, whiteners, ones).log_().T
+    sums = fused.reduce(PRODUCT, centred(x.double(), *units, means, whiteners, ones)).log_().T
     overflowed = ~sums.sum(1).isfinite()
     sums[overflowed] = plain(x[overflowed])
     return sums
@@ -92,10 +89,8 @@ def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
     """
     weights, size = weights.mT, x.shape[-1] + 1
     count = weights[..., 0].numel()
-    if is_fusable(x, count * size * (1 if diagonal else size), weights):
-        from torchbnp.ops import moments_cpu
-
-        total = moments_cpu.moments(x, *units, weights.flatten(0, -2), diagonal)
+    if fused := fused_form("moments", x, count * size * (1 if diagonal else size), weights):
+        total = fused.moments(x, *units, weights.flatten(0, -2), diagonal)
     elif diagonal:
         z = _augment(x, units)
         total = weights.double() @ torch.cat([z, z.square()], -1)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from torchbnp.ops.cholesky import LEAST_FUSED_ROWS
+from torchbnp.ops.dispatch import can_fuse, fused_module
 from torchbnp.ops.distance import root, squared_distances
 
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
@@ -43,7 +44,7 @@ def radial_covariance(a: Radial, b: Radial) -> Tensor:
     if tracked or a.position.ndim > 2 or not is_fused(b):
         return plain_radial_covariance(a, b)
     out = a.position.new_empty(len(a.position), len(b.position))
-    _fused().fill(out, *tensors, a.smoothness, lower=False, add=False)
+    _fused(b).fill(out, *tensors, a.smoothness, lower=False, add=False)
     return out
 
 
@@ -66,25 +67,23 @@ def is_fused(rows: Radial) -> bool:
     """Whether the fused functions below take these rows."""
     *batch, count, rank = rows.amplitude.shape
     suits = not batch and count >= LEAST_FUSED_ROWS and rank <= _MOST_FUSED_AMPLITUDES
-    return suits and rows.amplitude.is_cpu
+    return suits and can_fuse(rows.amplitude.device)
 
 
 def write_lower(out: Tensor, rows: Radial, add: bool) -> None:
     """Write or add ``k`` among ``rows`` to the lower triangle of ``out``."""
-    _fused().fill(out, *rows[:2], *rows[:2], rows.smoothness, lower=True, add=add)
+    _fused(rows).fill(out, *rows[:2], *rows[:2], rows.smoothness, lower=True, add=add)
 
 
 def weighted_gradient(weights: Tensor, rows: Radial) -> tuple[Tensor, Tensor]:
     """The gradient of ``Σ Wᵢⱼ kᵢⱼ`` in the amplitudes and positions, for a symmetric ``W``."""
-    return _fused().gradient(weights, *rows)
+    return _fused(rows).gradient(weights, *rows)
 
 
 def product(rows: Radial, vector: Tensor) -> Tensor:
     """``K v``, for ``k`` among ``rows``."""
-    return _fused().product(vector, *rows)
+    return _fused(rows).product(vector, *rows)
 
 
-def _fused() -> ModuleType:
-    from torchbnp.ops import radial_cpu  # Numba is slow to import
-
-    return radial_cpu
+def _fused(rows: Radial) -> ModuleType:
+    return fused_module("radial", rows.amplitude.device)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbnp.ops.dispatch import is_fusable
+from torchbnp.ops.dispatch import fused_form
 
 # A responsibility below e⁻²¹ of its row's largest is zero, which keeps the statistics sparse.
 _CUTOFF = -21.0
@@ -36,15 +36,13 @@ def assign(log_likelihood: Tensor, log_weights: Tensor, weights: Tensor | None) 
         log_weights.reshape(-1, count),
         shares.reshape(-1, rows).expand(len(logits), -1),
     )
-    if is_fusable(logits[0].T, count):
-        from torchbnp.ops import softmax_cpu
-
-        largest, total, moment = softmax_cpu.normalize(*arguments, _CUTOFF)
+    if fused := fused_form("softmax", logits[0].T, count):
+        largest, total, moment = fused.normalize(*arguments, _CUTOFF)
     else:
         largest, total, moment = _normalize(*arguments)
     log_total = total.log()
     by_row = torch.stack([log_total - moment / total, log_total + largest]).view(2, *batch, rows)
-    totals = (by_row if weights is None else by_row * weights).sum(-1).double()
+    totals = (by_row if weights is None else by_row * weights).sum(-1, dtype=torch.float64)
     return Assignment(logits.view(*batch, count, rows).mT, *totals)
 
 

@@ -1,42 +1,27 @@
-"""Fused CPU forms of the functions in ``gaussian.py`` that whiten each row for each component.
-
-Each row is centred on each mean before anything is multiplied, so float32 loses nothing to
-clusters that are tight and far apart.
-"""
+"""The fused CPU form of the reduction that ``whitening.py`` describes."""
 
 from typing import Any
 
 import numpy as np
-import torch
 from numba import njit, prange
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbnp.ops.simd import WIDE, aligned_zeros, load, splat, store
 from torchbnp.ops.threads import run_parallel
+from torchbnp.ops.whitening import DIAGONAL, TRIANGULAR, Centred
 
 Array = np.ndarray[Any, Any]
-# With y the whitened row and c the constant: c − |y|² for a triangular or a diagonal whitener,
-# or c Π (1 + y²) for a diagonal one.
-TRIANGULAR, DIAGONAL, PRODUCT = range(3)
 
 
-def reduce_whitened(
-    form: int, x: Tensor, origin: Tensor, scale: Tensor, means: Tensor, whiteners: Tensor,
-    constants: Tensor,
-) -> Tensor:  # fmt: skip
-    """``K x N``, in the dtype of ``x``."""
-    centres = torch.addcmul(origin, means, scale).to(x.dtype)
-    rounding = (centres - origin) / scale - means
-    if form == TRIANGULAR:
-        whiteners = torch.nn.functional.pad(whiteners, (0, 0, 0, -x.shape[1] % 4))
-        offsets = (whiteners @ rounding[..., None])[..., 0]
-    else:
-        offsets, whiteners = whiteners * rounding, whiteners[:, None]
-    out = x.new_empty(len(means), len(x))
-    tensors = x, centres, whiteners / scale, offsets, constants
-    run_parallel(
-        _reduce, form, tuple(t.to(x.dtype).contiguous().numpy() for t in tensors), out.numpy()
-    )
+def reduce(form: int, problem: Centred) -> Tensor:
+    """``K x N``, in the dtype of the rows."""
+    x, _, whiteners, offsets, constants = problem
+    if form == TRIANGULAR and (spare := -x.shape[1] % 4):
+        whiteners, offsets = pad(whiteners, (0, 0, 0, spare)), pad(offsets, (0, spare))
+        problem = problem._replace(whiteners=whiteners, offsets=offsets)
+    out = x.new_empty(len(constants), len(x))
+    run_parallel(_reduce, form, tuple(tensor.numpy() for tensor in problem), out.numpy())
     return out
 
 
