@@ -38,6 +38,17 @@ class Family(nn.Module, ABC):
     def statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
         """The expected sufficient statistics, from ``... x N x K`` weighted responsibilities."""
 
+    def expected_statistics(self, posterior: Any, x: Tensor, responsibilities: Tensor) -> Tensor:
+        """:meth:`statistics`, where ``posterior`` gave the responsibilities.
+
+        A family overrides this if it treats missing cells as latent variables.
+        """
+        return self.statistics(x, responsibilities)
+
+    def log_base(self, statistics: Tensor) -> Tensor | float:
+        """The terms of the ELBO that no parameter enters, such as ``−Σ log x!``; ``...``."""
+        return 0.0
+
     @abstractmethod
     def posterior(self, statistics: Tensor) -> Any:
         """The conjugate update."""
