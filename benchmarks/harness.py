@@ -15,9 +15,11 @@ T = TypeVar("T")
 Part = Callable[[argparse.Namespace], None]
 
 
-def main(description: str | None, parts: dict[str, Part]) -> None:
-    """Run the parts named on the command line, or all of them."""
+def main(description: str | None, parts: dict[str, Part], **defaults: Any) -> None:
+    """Run the parts named on the command line, or all of them. ``defaults`` add options."""
     parser = argparse.ArgumentParser(description=description)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)} (default: all)")
     parser.add_argument("--data", type=Path, default=Path("data"), help="folder of the real sets")
     options = parser.parse_args()
@@ -30,10 +32,16 @@ def main(description: str | None, parts: dict[str, Part]) -> None:
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
-    """Seconds that one call takes, and its result."""
-    start = time.perf_counter()
+    """Seconds that one call takes, with all that it queues on a GPU, and its result."""
+    start = _clock()
     result = work()
-    return time.perf_counter() - start, result
+    return _clock() - start, result
+
+
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def best_time(work: Callable[[], Any], budget: float = 1.0) -> float:
