@@ -25,3 +25,13 @@ def planted(sizes, dim, seed=0, separation=8.0, correlation=0.0):
     if correlation:
         x = x @ np.linalg.cholesky(correlation + (1 - correlation) * np.eye(dim)).T
     return x, labels
+
+
+def planted_groups(sizes, count, dim, seed=0, separation=8.0, concentration=2.0):
+    """Shuffled rows, their groups and labels, and each group's ``Dirichlet`` weights."""
+    rng = np.random.default_rng(seed)
+    weights = rng.dirichlet(np.full(count, concentration / count), len(sizes))
+    groups = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    labels = (rng.random((len(groups), 1)) > weights.cumsum(1)[groups, :-1]).sum(1)
+    x = rng.normal(size=(len(groups), dim)) + separated_centres(count, dim, separation, rng)[labels]
+    return x, groups, labels, weights

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
+from torch.distributions import kl_divergence
 from torch.nn.functional import pad
 
 from torchbnp.allocations.base import Allocation
-from torchbnp.distributions import BetaSticks
+from torchbnp.distributions import BetaSticks, log_stick_weights
 from torchbnp.distributions.special import later_sums, log_beta
 from torchbnp.inputs import as_count
 
@@ -23,7 +25,6 @@ class Sticks(Allocation):
     A concentration left out is learned, as the mode of ``log α`` under ``α ~ Gamma(1, 1)``.
     """
 
-    width = 1
     concentration: Tensor
 
     def __init__(
@@ -41,12 +42,19 @@ class Sticks(Allocation):
             raise ValueError(f"concentration must be finite and {limit}, not {concentration}")
         self.register_buffer("concentration", torch.tensor(value, dtype=torch.float64))
 
+    @property
+    def pooled(self) -> "Sticks":
+        return self
+
     def reset(self) -> None:
         if self.learns_concentration:
             self.concentration = torch.ones_like(self.concentration)
 
-    def statistics(self, responsibilities: Tensor) -> Tensor:
-        return responsibilities.sum(-2).double()[..., None]
+    def statistics(
+        self, responsibilities: Tensor, groups: Tensor | None = None, total: Tensor | None = None
+    ) -> Tensor:
+        counts = responsibilities.sum(-2).double()[..., None]
+        return counts if total is None else total.add_(counts)
 
     def posterior(self, counts: Tensor) -> BetaSticks:
         """``v_k ~ Beta(1 − d + N_k, α + k d + Σ_{j>k} N_j)``."""
@@ -56,14 +64,32 @@ class Sticks(Allocation):
         return BetaSticks(taken, later[..., :sticks] + self._left(sticks), validate_args=False)
 
     def expected_log_weights(self, posterior: BetaSticks) -> Tensor:
+        """``E log π`` for the ``K`` components, then for any that is not yet seen."""
         return posterior.expected_log_weights
 
-    def log_evidence(self, counts: Tensor) -> Tensor:
+    def local_terms(
+        self, posterior: BetaSticks, log_likelihood: Tensor, groups: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return log_likelihood, posterior.expected_log_weights[..., : log_likelihood.shape[-1]]
+
+    def mean_weights(self, posterior: BetaSticks) -> Tensor:
+        return posterior.mean[None]
+
+    def log_evidence(self, posterior: BetaSticks) -> Tensor:
         """``Σ_k log B(posterior stick) − log B(prior stick)``."""
-        posterior = self.posterior(counts)
         a, b = posterior.concentration1, posterior.concentration0
-        prior = log_beta(a.new_tensor(1 - self.discount), self._left(a.shape[-1]))
-        return (log_beta(a, b) - prior).sum(-1)
+        return (log_beta(a, b) - log_beta(*self._prior(a.shape[-1]))).sum(-1)
+
+    def kl(self, posterior: BetaSticks) -> Tensor:
+        prior = BetaSticks(*self._prior(posterior.truncation - 1), validate_args=False)
+        return kl_divergence(posterior, prior)
+
+    def evidence_gain(self, counts: Tensor, removed: Tensor, added: Tensor) -> Tensor:
+        kept = counts.new_ones(len(removed), len(counts)).scatter_(1, removed, 0)
+        after = torch.cat([counts * kept[..., None], added], 1)
+        both = torch.cat([pad(counts, (0, 0, 0, added.shape[1]))[None], after])
+        evidence = self.log_evidence(self.posterior(both.sort(1, descending=True).values))
+        return evidence[1:] - evidence[0]
 
     def learn_prior(self, posterior: BetaSticks) -> None:
         """A minorise–maximise step, which is the exact optimum when the discount is zero.
@@ -79,6 +105,15 @@ class Sticks(Allocation):
 
     def log_hyperprior(self) -> Tensor | float:
         return self.concentration.log() - self.concentration if self.learns_concentration else 0.0
+
+    def sample_log_weights(self, name: str, counts: Tensor) -> Tensor:
+        sticks, free = self.posterior(counts), len(counts) - 1
+        law = BetaSticks(sticks.concentration1[:free], sticks.concentration0[:free])
+        return log_stick_weights(pyro.sample(f"{name}.sticks", law.logit_sticks()))[..., None, :]
+
+    def _prior(self, sticks: int) -> tuple[Tensor, Tensor]:
+        left = self._left(sticks)
+        return torch.full_like(left, 1 - self.discount), left
 
     def _sticks(self, size: int) -> int:
         return size if self.truncation is None else min(size, self.truncation - 1)

@@ -64,7 +64,7 @@ def rehearse(
         search = Search(
             mixture, sample, components.scaled(share), settings, Moves(generator), report
         )
-        components = search.run(refine=False).components.scaled(1 / share)
+        components = search.run(refine=False).components.extrapolated(mixture, 1 / share)
         size *= _GROWTH
     return components
 
@@ -77,7 +77,7 @@ def _first_rehearsal(
     Samples make passes cheap. They also heal a cluster that the start has cut into many
     overlapping pieces: on few rows each merge of two gains, while on many it loses at first.
     """
-    small = _ROWS_PER_STATISTIC * table.shape[1]
+    small = _ROWS_PER_STATISTIC * mixture.width(table)
     if small >= min(_USUAL_ROWS, len(rows) // 2):
         return _USUAL_ROWS
     sample = rows.sample(small, generator)

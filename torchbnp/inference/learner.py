@@ -80,7 +80,7 @@ class Learner:
             found = _search_further(mixture, rows, components.scaled(share))
         self.wait = self.moves_every if found and has_enough else 4 * self.wait
         self.next_search = self.steps + self.wait
-        return found.scaled(1 / share) if found else components
+        return found.extrapolated(mixture, 1 / share) if found else components
 
     def _remember(self, rows: Rows, enough: int) -> None:
         self.recent.append(Rows.join([rows.detach()]))  # a copy: loaders reuse their buffers

@@ -87,7 +87,7 @@ def _shortlist(mixture: Mixture, table: Tensor) -> Tensor:
     if size == 1:
         return pairs
     statistics = mixture.parts(table)[1]
-    parts = pairs.split(max(4 * size, rows_per_chunk(table.shape[1], table.device)))
+    parts = pairs.split(max(4 * size, rows_per_chunk(mixture.width(table), table.device)))
     gains = torch.cat(
         [mixture.family.evidence_gain(statistics, p, statistics[p].sum(1, True)) for p in parts]
     )

@@ -39,38 +39,74 @@ class Mixture:
         """Each component's expected number of rows."""
         return table[..., : self.allocation.width].sum(-1)
 
-    def statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
-        """The table of some rows."""
-        counts = self.allocation.statistics(responsibilities)
-        return torch.cat([counts, self.family.statistics(x, responsibilities)], -1)
+    def width(self, table: Tensor) -> int:
+        """The statistics of one component, with its counts as one however many groups there are."""
+        return table.shape[-1] - self.allocation.width + 1
+
+    @property
+    def pooled(self) -> "Mixture":
+        """The flat mixture that ignores the groups."""
+        return Mixture(self.allocation.pooled, self.family)
+
+    def pool(self, table: Tensor) -> Tensor:
+        """The table as :attr:`pooled` has it."""
+        return torch.cat([self.sizes(table)[..., None], self.parts(table)[1]], -1)
+
+    def extrapolate(self, table: Tensor, factor: float) -> Tensor:
+        """The table to expect of ``factor`` times as many rows."""
+        counts, statistics = self.parts(table)
+        return torch.cat([self.allocation.extrapolate(counts, factor), statistics * factor], -1)
+
+    def statistics(
+        self,
+        x: Tensor,
+        responsibilities: Tensor,
+        groups: Tensor | None = None,
+        components: Any = None,
+    ) -> Tensor:
+        """The table of some rows. ``components`` is the posterior behind the responsibilities."""
+        counts = self.allocation.statistics(responsibilities, groups)
+        if components is None:
+            return torch.cat([counts, self.family.statistics(x, responsibilities)], -1)
+        return torch.cat(
+            [counts, self.family.expected_statistics(components, x, responsibilities)], -1
+        )
 
     def posterior(self, table: Tensor) -> Posterior:
         """The global step."""
         counts, statistics = self.parts(table)
         return Posterior(self.allocation.posterior(counts), self.family.posterior(statistics))
 
-    def local_terms(self, posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
-        """``E log p(x_n | θ_k)`` and ``E log π_k``, whose sum is the responsibilities' logits."""
+    def local_terms(
+        self, posterior: Posterior, x: Tensor, groups: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """``N x K`` and ``K`` terms that sum to the logits ``E log p(x_n | θ_k) + E log π_k``."""
         log_likelihood = self.family.expected_log_likelihood(posterior.components, x)
-        log_weights = self.allocation.expected_log_weights(posterior.weights)
-        return log_likelihood, log_weights[..., : log_likelihood.shape[-1]]
+        return self.allocation.local_terms(posterior.weights, log_likelihood, groups)
 
     def assign(self, posterior: Posterior, rows: Rows) -> Assignment:
         """The local step."""
-        return assign(*self.local_terms(posterior, rows.x), rows.weights)
+        return assign(*self.local_terms(posterior, rows.x, rows.groups), rows.weights)
 
     def log_normalizer(self, posterior: Posterior, rows: Rows, size: int) -> Tensor:
         """The rows' part of the ELBO at the best responsibilities, differentiable in the rows."""
         total = rows.x.new_zeros((), dtype=torch.float64)
         for chunk in rows.chunks(size):
-            bounds = log_sum_exp(torch.add(*self.local_terms(posterior, chunk.x)))
+            bounds = log_sum_exp(torch.add(*self.local_terms(posterior, chunk.x, chunk.groups)))
             total = total + (bounds.sum() if chunk.weights is None else bounds @ chunk.weights)
         return total
 
     def kl(self, posterior: Posterior, table: Tensor) -> Tensor:
         """From the posterior of ``table`` to the prior: the rest of the ELBO, negated."""
-        weights, components = map(kl_divergence, posterior, self.posterior(torch.zeros_like(table)))
-        return weights.sum() + components.sum()
+        prior = self.family.posterior(torch.zeros_like(self.parts(table)[1]))
+        components = kl_divergence(posterior.components, prior)
+        return self.allocation.kl(posterior.weights) + components.sum()
+
+    def elbo(self, posterior: Posterior, table: Tensor, rows: Rows) -> Tensor:
+        """The ELBO of ``rows`` at the posterior of ``table``, differentiable in the rows."""
+        return self.log_normalizer(posterior, rows.counted(), len(table)) - self.kl(
+            posterior, table
+        )
 
     def learn_prior(self, posterior: Posterior) -> None:
         self.allocation.learn_prior(posterior.weights)
@@ -102,11 +138,5 @@ class Mixture:
             added: The ``P x B`` table of those that come.
         """
         (counts, statistics), (new_counts, new_statistics) = self.parts(table), self.parts(added)
-        kept = counts.new_ones(len(removed), len(table)).scatter_(1, removed, 0)
-        after = torch.cat([counts * kept[..., None], new_counts], 1)
-        before = torch.nn.functional.pad(counts, (0, 0, 0, added.shape[1]))
-        both = torch.cat([before[None], after])
-        order = both.sum(-1, keepdim=True).argsort(1, descending=True)
-        evidence = self.allocation.log_evidence(both.take_along_dim(order, 1))
         gain = self.family.evidence_gain(statistics, removed, new_statistics)
-        return gain + evidence[1:] - evidence[0]
+        return gain + self.allocation.evidence_gain(counts, removed, new_counts)

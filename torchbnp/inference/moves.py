@@ -70,7 +70,7 @@ class Moves:
     def _forget_changed(self, mixture: Mixture, state: State) -> None:
         """A failure says little once the prior, or the component's size, has moved."""
         hyperprior = mixture.log_hyperprior()
-        if abs(hyperprior - self._hyperprior) > _PRIOR_CHANGED * state.table.shape[1]:
+        if abs(hyperprior - self._hyperprior) > _PRIOR_CHANGED * mixture.width(state.table):
             self._hyperprior = hyperprior
             self._failed_splits.clear()
         for name, size in zip(state.ids.tolist(), mixture.sizes(state.table).tolist(), strict=True):

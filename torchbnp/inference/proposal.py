@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchbnp.inference.company import Company
 from torchbnp.inference.kmeans import kmeans
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.pursuit import bisect
@@ -30,6 +31,8 @@ def propose(
     A split is in two unless it is ``wide``. The gain is an estimate for all of the parent's rows.
     """
     x, weights = members.x[:, None], (members.weights * members.inflation)[:, None]
+    flat, table = mixture.pooled, mixture.pool(state.table)
+    company = None if members.groups is None else Company(members.groups, members.weights)
     # Seeds are drawn as the sample was, in favour of rows that fit badly.
     points, plain = mixture.family.embed(x, whiten=True), members.weights[:, None]
     size, dim = points.shape[-2:]
@@ -41,26 +44,54 @@ def propose(
     if can_pursue:
         pursued = bisect(mixture.family.embed(members.x, whiten=False), weights[:, 0], generator)
         shares = torch.cat([shares, pursued[:, None]], 1)
-    parts = mixture.statistics(x, shares * weights[..., None])
+    if company is not None and not wide:  # parts that overlap may still belong to different groups
+        by_group = kmeans(company.means(points), plain, (2,), _LLOYD_STEPS, generator)
+        shares = torch.cat([shares, by_group], 1)
+    responsibilities, leaning = shares * weights[..., None], None
+    parts = flat.statistics(x, responsibilities)
     for _ in range(_EM_STEPS):
-        responsibilities, entropy, _ = divide(mixture, parts, x, weights)
-        parts = mixture.statistics(x, responsibilities)
+        leaning = None if company is None else company.leaning(responsibilities)
+        (responsibilities, entropy, _), statistics = divide(flat, parts, x, weights, None, leaning)
+        parts = torch.cat([flat.allocation.statistics(responsibilities), statistics], -1)
 
-    table = state.table.index_copy(0, parents, parts[:, 0].sum(1))
+    table = table.index_copy(0, parents, parts[:, 0].sum(1))
     removed = parents.repeat_interleave(parts.shape[1])[:, None]
-    gains = mixture.move_gain(table, removed, parts.flatten(0, 1)).view_as(entropy) + entropy
-    sizes = mixture.sizes(parts)
-    gains = gains - _optimism(responsibilities, members.inflation, sizes, state.table.shape[1])
+    gains = flat.move_gain(table, removed, parts.flatten(0, 1)).view_as(entropy) + entropy
+    sizes = flat.sizes(parts)
+    gains = gains - _optimism(responsibilities, members.inflation, sizes, table.shape[1])
+    if leaning is not None:
+        gains = gains + (responsibilities * leaning).sum((-2, -1)).clamp(min=0)
     gains, best = gains.where((sizes > _LEAST_ROWS).sum(-1) > 1, -torch.inf).max(1)
-    return parts[torch.arange(len(parts), device=best.device), best], gains
+    chosen = torch.arange(len(parts), device=best.device), best
+    if company is None:
+        return parts[chosen], gains
+    shared_out = company.share_out(mixture.parts(state.table[parents])[0], responsibilities[chosen])
+    return torch.cat([shared_out, flat.parts(parts[chosen])[1]], -1), gains
 
 
-def divide(mixture: Mixture, parts: Tensor, x: Tensor, weights: Tensor) -> Assignment:
-    """Share each row's weight among the parts, as if no other component existed."""
-    posterior = mixture.family.posterior(mixture.parts(parts)[1])
-    log_likelihood = mixture.family.expected_log_likelihood(posterior, x)
-    sizes = mixture.sizes(parts)
-    return assign(log_likelihood, sizes.log().where(sizes > 0, -1e30), weights)
+def divide(
+    mixture: Mixture,
+    parts: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    groups: Tensor | None = None,
+    leaning: Tensor | None = None,
+) -> tuple[Assignment, Tensor]:
+    """Share each row's weight among the parts, as if no other component existed.
+
+    The parts' weights are their counts in the rows' ``groups``, or else their sizes, with any
+    ``leaning`` added to the logits. The family's statistics of the shares are returned too.
+    """
+    counts, statistics = mixture.parts(parts)
+    posterior = mixture.family.posterior(statistics)
+    logits = mixture.family.expected_log_likelihood(posterior, x)
+    sizes = counts.sum(-1)
+    if groups is not None:
+        leaning = counts.index_select(-1, groups).clamp_(min=1e-30).log_().mT
+    logits = logits if leaning is None else logits + leaning.to(logits.dtype)
+    log_weights = sizes.log() if groups is None else torch.zeros_like(sizes)
+    shares = assign(logits, log_weights.where(sizes > 0, -1e30), weights)
+    return shares, mixture.family.expected_statistics(posterior, x, shares.responsibilities)
 
 
 def _optimism(responsibilities: Tensor, inflation: Tensor, sizes: Tensor, width: int) -> Tensor:

@@ -17,7 +17,7 @@ _LEAST_GAIN = 0.003  # nats a row; ordinary steps give less than this
 
 def reassign(mixture: Mixture, rows: Rows, state: State, generator: torch.Generator) -> State:
     """Reassign each fold of the rows given the others, and keep the result if it is better."""
-    if len(state) == 1 or not _FOLDS <= len(rows) <= 2 * state.table.numel():
+    if len(state) == 1 or not _FOLDS <= len(rows) <= 2 * len(state) * mixture.width(state.table):
         return state
     folds = torch.randperm(len(rows), generator=generator, device=generator.device).tensor_split(
         _FOLDS

@@ -19,9 +19,13 @@ class Members(NamedTuple):
     x: Tensor
     weights: Tensor
     inflation: Tensor
+    groups: Tensor | None
 
     def of(self, components: Tensor) -> "Members":
-        return Members(*(part[components] for part in self))
+        groups = None if self.groups is None else self.groups[components]
+        return Members(
+            self.x[components], self.weights[components], self.inflation[components], groups
+        )
 
 
 def sample_members(
@@ -38,7 +42,7 @@ def sample_members(
     importance = priority = state.table.new_empty(0)
     cutoffs, seen = state.table.new_zeros(count), 0
     for chunk in rows.chunks(count):
-        log_likelihood, log_weights = mixture.local_terms(state.posterior, chunk.x)
+        log_likelihood, log_weights = mixture.local_terms(state.posterior, chunk.x, chunk.groups)
         fit, best = log_likelihood.mT.add_(log_weights[:, None].to(log_likelihood.dtype)).max(0)
         interest = _interest(fit.double(), best, count)
         interest = interest if chunk.weights is None else interest * chunk.weights
@@ -62,7 +66,8 @@ def sample_members(
     weights, inflation = importance.new_zeros(shape), importance.new_ones(shape)
     weights[places] = 1 if rows.weights is None else rows.weights[index]
     inflation[places] = (cutoffs[labels] / importance).clamp(min=1)
-    return Members(rows.x[index[:1].repeat(shape).index_put_(places, index)], weights, inflation)
+    chosen = rows[index[:1].repeat(shape).index_put_(places, index)]
+    return Members(chosen.x, weights, inflation, chosen.groups)
 
 
 def _interest(fit: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The data of a fit, read in bounded chunks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,16 +12,18 @@ from torchbnp.ops.dispatch import FUSED_ROWS, rows_per_chunk
 
 @dataclass(frozen=True)
 class Rows:
-    """``N x D`` rows, and their weights unless all are 1."""
+    """``N x D`` rows, their weights unless all are 1, and any groups' numbers."""
 
     x: Tensor
     weights: Tensor | None = None
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, index: slice | Tensor) -> "Rows":
-        return Rows(self.x[index], None if self.weights is None else self.weights[index])
+        weights, groups = (None if t is None else t[index] for t in (self.weights, self.groups))
+        return Rows(self.x[index], weights, groups)
 
     @property
     def mass(self) -> float:
@@ -30,9 +32,10 @@ class Rows:
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
         x = torch.cat([part.x for part in parts])
-        if all(part.weights is None for part in parts):
-            return Rows(x)
-        return Rows(x, torch.cat([part.dense_weights() for part in parts]))
+        groups = [part.groups for part in parts if part.groups is not None]
+        is_weighted = any(part.weights is not None for part in parts)
+        weights = torch.cat([part.dense_weights() for part in parts]) if is_weighted else None
+        return Rows(x, weights, torch.cat(groups) if groups else None)
 
     def dense_weights(self) -> Tensor:
         if self.weights is None:
@@ -44,7 +47,7 @@ class Rows:
         return self if self.weights is None or self.weights.all() else self[self.weights > 0]
 
     def detach(self) -> "Rows":
-        return Rows(self.x.detach(), self.weights)
+        return replace(self, x=self.x.detach())
 
     def chunks(self, components: int) -> Iterator["Rows"]:
         """Equal parts, each small enough to hold one number for each row and component."""
@@ -60,10 +63,10 @@ class Rows:
         steps = torch.arange(size, dtype=torch.float64, device=self.x.device)
         positions = (steps + uniform(steps.shape, generator)) * (self.mass / size)
         if self.weights is None:
-            return Rows(self.x[positions.long().clamp(max=len(self) - 1)])
+            return self[positions.long().clamp(max=len(self) - 1)]
         index = torch.searchsorted(self.weights.cumsum(0), positions).clamp(max=len(self) - 1)
         index, repeats = index.unique_consecutive(return_counts=True)
-        return Rows(self.x[index], repeats.double() * min(1, self.mass / size))
+        return replace(self[index], weights=repeats.double() * min(1, self.mass / size))
 
 
 def uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

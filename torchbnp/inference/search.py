@@ -41,6 +41,10 @@ class Components(NamedTuple):
         """As if there were ``factor`` times as many rows."""
         return self._replace(table=self.table * factor)
 
+    def extrapolated(self, mixture: Mixture, factor: float) -> "Components":
+        """From a sample to all the rows, of which there are ``factor`` times as many."""
+        return self._replace(table=mixture.extrapolate(self.table, factor))
+
 
 class Record(NamedTuple):
     """One entry of a fit's history. ``objective`` is ``elbo`` plus the log-hyperprior."""

@@ -32,7 +32,8 @@ def split(
     room = (mixture.allocation.truncation or 2**62) - len(state)
     if room == 0 or len(parents) == 0:
         return state, []
-    size = max(_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC * state.table.shape[1] // rows.x.shape[1])
+    width = mixture.width(state.table)
+    size = max(_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC * width // rows.x.shape[1])
     members = sample_members(mixture, rows, state, size, generator)
     parts, promise = _propose_all(mixture, state, parents, members, wide, generator)
     if (hopeful := promise > 0).any():
@@ -50,7 +51,7 @@ def split(
     added = _added(mixture, parts)
     closeness = (promise / added).where((added > 0) & (added <= room), -torch.inf)
     best = closeness.argmax(0, keepdim=True)
-    if closeness[best] > -_CLOSE_CALL * state.table.shape[1]:
+    if closeness[best] > -_CLOSE_CALL * width:
         table, ids = _replace(mixture, state, parents[best], parts[best])
         result = trial(mixture, rows, state, table, ids, margin=_LEAST_GAIN)
         if result is not state:
@@ -68,7 +69,8 @@ def _propose_all(
 ) -> tuple[Tensor, Tensor]:
     """:func:`propose`, for as many parents at a time as bounded memory allows."""
     columns = len(MANY) * max(MANY) if wide else 4
-    step = rows_per_chunk(members.x[0].numel() + columns * state.table.shape[1], parents.device)
+    cells = columns * mixture.width(state.table) + mixture.allocation.width - 1
+    step = rows_per_chunk(members.x[0].numel() + cells, parents.device)
     found = [
         propose(mixture, state, p, members.of(p), wide, generator) for p in parents.split(step)
     ]
@@ -102,8 +104,11 @@ def _refit(
     def gather(chunk: Rows, responsibilities: Tensor) -> None:
         for first in range(0, len(parts), step):
             some = slice(first, first + step)
-            division = divide(mixture, parts[some], chunk.x, responsibilities.mT[parents[some]])
-            tables[some] += mixture.statistics(chunk.x, division.responsibilities)
+            weights = responsibilities.mT[parents[some]]
+            division, more = divide(mixture, parts[some], chunk.x, weights, chunk.groups)
+            counts, statistics = mixture.parts(tables[some])
+            mixture.allocation.statistics(division.responsibilities, chunk.groups, counts)
+            statistics += more
             entropies[some] += division.entropy
 
     return sweep(mixture, rows, state, gather), tables, entropies

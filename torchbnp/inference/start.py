@@ -26,10 +26,11 @@ def start(mixture: Mixture, rows: Rows, generator: torch.Generator) -> Component
     count = round(min(_MOST_COMPONENTS, math.sqrt(len(rows) / 2)))
     dim = rows.x.shape[1]
     count = max(1, min(count, mixture.allocation.truncation or count))
+    in_groups = "" if rows.groups is None else f" in {mixture.allocation.width:,} groups"
     require_memory(
-        8 * _TABLES_IN_USE * count * mixture.family.width(dim),
+        8 * _TABLES_IN_USE * count * (mixture.family.width(dim) + mixture.allocation.width),
         rows.x.device,
-        f"fitting {count} components to {dim:,} columns",
+        f"fitting {count} components to {dim:,} columns" + in_groups,
         'Use family="diag" or "spherical", fewer columns, or a smaller truncation.',
     )
     mixture.allocation.reset()
@@ -41,12 +42,12 @@ def start(mixture: Mixture, rows: Rows, generator: torch.Generator) -> Component
     members = (
         kmeans(points[None], weights[None], (count,), _LLOYD_STEPS, generator)[0] * weights[:, None]
     )
-    table = mixture.statistics(sample.x, members) * (rows.mass / sample.mass)
+    table = mixture.statistics(sample.x, members, sample.groups)
     sizes, order = mixture.sizes(table).sort(descending=True)
-    table = table[order[sizes > 0]]
+    table = mixture.extrapolate(table[order[sizes > 0]], rows.mass / sample.mass)
     for _ in range(_PRIOR_STEPS):
         before = mixture.log_hyperprior()
         mixture.learn_prior(mixture.posterior(table))
-        if abs(mixture.log_hyperprior() - before) < _PRIOR_SETTLED * table.shape[1]:
+        if abs(mixture.log_hyperprior() - before) < _PRIOR_SETTLED * mixture.width(table):
             break
     return Components(table, torch.arange(len(table), device=table.device), len(table))

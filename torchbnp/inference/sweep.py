@@ -41,8 +41,9 @@ class State:
 def summarize(mixture: Mixture, table: Tensor, entropy: float, ids: Tensor) -> State:
     """The state of a table, with the components in the order that they have."""
     posterior = mixture.posterior(table)
-    weights = mixture.allocation.log_evidence(mixture.parts(table)[0])
-    elbo = float(weights + mixture.family.log_evidence(posterior.components)) + entropy
+    weights = mixture.allocation.log_evidence(posterior.weights)
+    base = mixture.family.log_base(mixture.parts(table)[1])
+    elbo = float(weights + mixture.family.log_evidence(posterior.components) + base) + entropy
     return State(table, entropy, ids, posterior, elbo)
 
 
@@ -59,15 +60,19 @@ def local_pass(
 
     ``visit`` sees each chunk with its weighted responsibilities, which are not kept.
     """
-    table = entropy = log_normalizer = rows.x.new_zeros((), dtype=torch.float64)
+    statistics = entropy = log_normalizer = rows.x.new_zeros((), dtype=torch.float64)
+    counts = statistics.new_zeros(size, mixture.allocation.width)
     for chunk in rows.chunks(size):
         assignment = mixture.assign(posterior, chunk)
-        table = table + mixture.statistics(chunk.x, assignment.responsibilities)
+        mixture.allocation.statistics(assignment.responsibilities, chunk.groups, counts)
+        statistics = statistics + mixture.family.expected_statistics(
+            posterior.components, chunk.x, assignment.responsibilities
+        )
         entropy = entropy + assignment.entropy
         log_normalizer = log_normalizer + assignment.log_normalizer
         if visit is not None:
             visit(chunk, assignment.responsibilities)
-    return Totals(table, float(entropy), log_normalizer)
+    return Totals(torch.cat([counts, statistics], -1), float(entropy), log_normalizer)
 
 
 def sweep(mixture: Mixture, rows: Rows, state: State, visit: Visitor | None = None) -> State:

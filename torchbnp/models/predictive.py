@@ -9,6 +9,8 @@ from torch import Tensor
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.models.hierarchy import overlap_linkage
+from torchbnp.ops.dispatch import rows_per_chunk
+from torchbnp.ops.groups import add_by_group
 
 _ONE_ROW = 0.99  # an expected count of one, less what a lone row leaks to its neighbours
 _OVERLAP_DRAWS = 1024
@@ -19,12 +21,17 @@ class Predictive:
 
     ``shown`` indexes the components that users see: those with an expected count of at least
     one, heaviest first. The others, and the prior's, make up the *new* component.
+
+    ``weights`` are the population's. ``place_weights`` have a row for each of the allocation's
+    places, which is what the ``groups`` of the rows passed in here number.
     """
 
     def __init__(self, mixture: Mixture, table: Tensor) -> None:
         self.family = mixture.family
         counts, statistics = mixture.parts(table)
-        self.weights = mixture.allocation.posterior(counts).mean
+        self.allocation = mixture.allocation.posterior(counts)
+        self.place_weights = mixture.allocation.mean_weights(self.allocation)
+        self.weights = self.place_weights[-1]
         self.log_weights = self.weights.log()
         unseen = len(self.weights) - len(table)
         self.components = self.family.posterior(
@@ -34,13 +41,25 @@ class Predictive:
         order = self.weights[: len(table)].argsort(descending=True, stable=True)
         self.shown = order[sizes[order] >= sizes.max().clamp(max=_ONE_ROW)]
 
-    def map(self, x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    def map(self, rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """``reduce`` of ``log p(x_n, k)``, a chunk of rows at a time."""
         results = []
-        for chunk in Rows(x).chunks(len(self.weights)):
+        for chunk in rows.chunks(len(self.weights)):
             log_density = self.family.log_predictive(self.components, chunk.x)
-            results.append(reduce(log_density.add_(self.log_weights.to(log_density))))
+            results.append(reduce(self.add_log_weights(log_density, chunk.groups)))
         return torch.cat(results)
+
+    def add_log_weights(self, log_density: Tensor, places: Tensor | None) -> Tensor:
+        """Add each row's log-weights to an ``N x K`` tensor, which may be overwritten."""
+        if places is None:
+            return log_density.add_(self.log_weights.to(log_density))
+        if len(places) < len(self.place_weights):
+            return log_density + self._log_place_weights[:, places].T.to(log_density)
+        return add_by_group(log_density, self._log_place_weights, places)
+
+    @cached_property
+    def _log_place_weights(self) -> Tensor:
+        return self.place_weights.log().T.contiguous()
 
     def only_shown(self, log_joint: Tensor) -> Tensor:
         return log_joint.mT[self.shown].mT
@@ -54,9 +73,20 @@ class Predictive:
             )
         return shares.mT
 
-    def sample(self, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def sample(
+        self, size: int, groups: Tensor | None, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
         """Rows, and their places in ``shown``, or -1 for a new component."""
-        labels = torch.multinomial(self.weights, size, replacement=True, generator=generator)
+        if groups is None:
+            labels = torch.multinomial(self.weights, size, replacement=True, generator=generator)
+        else:
+            parts = groups.split(rows_per_chunk(len(self.weights), groups.device))
+            labels = torch.cat(
+                [
+                    self.place_weights[part].multinomial(1, generator=generator)[:, 0]
+                    for part in parts
+                ]
+            )
         places = torch.full_like(self.weights, -1, dtype=torch.long)
         places[self.shown] = torch.arange(len(self.shown), device=places.device)
         return self.family.sample_predictive(self.components, labels, generator), places[labels]
@@ -68,5 +98,5 @@ class Predictive:
         overlaps = []
         for k in self.shown:
             x = self.family.sample_predictive(self.components, k.repeat(_OVERLAP_DRAWS), generator)
-            overlaps.append(self.map(x, self.only_shown).log_softmax(-1).logsumexp(0))
+            overlaps.append(self.map(Rows(x), self.only_shown).log_softmax(-1).logsumexp(0))
         return overlap_linkage(torch.stack(overlaps) + self.log_weights[self.shown, None])

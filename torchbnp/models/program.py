@@ -7,12 +7,12 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.ops.indexing import Vindex
 from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor
 
-from torchbnp.distributions import log_stick_weights
 from torchbnp.inference.learner import Batch
-from torchbnp.inference.mixture import Mixture, Posterior
+from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.natural_elbo import is_natural, natural_bound
 from torchbnp.inference.parameters import TableParameters
 from torchbnp.inference.rows import Rows
@@ -32,6 +32,7 @@ class Program:
     mixture: Mixture
     parameters: TableParameters
     rows: Rows | None
+    places: Tensor | None  # of the rows to draw, if none are given
     batch_size: int | None
     total: int
     marginalize: bool
@@ -52,18 +53,13 @@ class Program:
             return None
 
         empty = torch.zeros_like(self.parameters.read(self.mixture).table)
-        prior = self._posterior(empty)
-        sticks, draw = self._sample_globals(prior)
-        log_weights = log_stick_weights(sticks)
-        # As pyro.deterministic, whose float32 zero TraceEnum_ELBO cannot mix with float64 terms.
-        weights = log_weights.exp()
-        law = dist.Delta(weights).to_event(1)
-        pyro.sample(f"{self.name}.weights", law, obs=weights, infer={"_deterministic": True})
-        choice = dist.Categorical(logits=log_weights)
+        log_weights, prior, draw = self._sample_globals(empty)
+        record_weights(self.name, log_weights)
         with self._plate() as index, self._scale(index):
             x = None if self.rows is None else self._batch(index).x.double()
+            choice = dist.Categorical(logits=self._of_rows(log_weights, index))
             labels = None if self.marginalize else pyro.sample(f"{self.name}.assignments", choice)
-            likelihood = self.mixture.family.likelihood(prior.components, draw, labels)
+            likelihood = self.mixture.family.likelihood(prior, draw, labels)
             if self.marginalize:
                 likelihood = dist.MixtureSameFamily(choice, likelihood)
             return pyro.sample(f"{self.name}.x", likelihood, obs=x)
@@ -72,34 +68,43 @@ class Program:
         if is_natural() and self.rows is not None:
             return
         blocks = [
-            _param(f"{self.name}.table.{n}", block)
+            owned_param(f"{self.name}.table.{n}", block)
             for n, block in enumerate(self.parameters.live_blocks())
         ]
         table = self.parameters.table(self.mixture, blocks)
-        posterior = self._posterior(table)
-        self._sample_globals(posterior)
+        log_weights, components, _ = self._sample_globals(table)
         if self.marginalize or self.rows is None:
             return
         with self._plate() as index, self._scale(index):
             # These responsibilities maximise the ELBO, so no gradient need pass through them.
             with torch.no_grad():
-                x = self._batch(index).x.double()
-                logits = torch.add(*self.mixture.local_terms(posterior, x))
-                logits[:, len(table) :] = -torch.inf
+                x, allocation = self._batch(index).x.double(), self.mixture.allocation
+                logits = self.mixture.family.expected_log_likelihood(components, x)
+                if self.rows.groups is None:
+                    sticks = allocation.posterior(self.mixture.parts(self._slots(table))[0])
+                    logits = torch.add(*allocation.local_terms(sticks, logits, None))
+                else:  # a group's weights are drawn given its parent's, and its rows given them
+                    logits = logits + self._of_rows(log_weights, index)
+                logits[..., len(table) :] = -torch.inf
             choice = dist.Categorical(logits=logits)
             pyro.sample(f"{self.name}.assignments", choice, infer={"enumerate": "parallel"})
 
-    def _posterior(self, table: Tensor) -> Posterior:
+    def _slots(self, table: Tensor) -> Tensor:
         slots = self.mixture.allocation.truncation or len(table) + 1
-        table = torch.nn.functional.pad(table, (0, 0, 0, slots - len(table)))
-        counts, statistics = self.mixture.parts(table)
-        sticks = self.mixture.allocation.posterior(counts)
-        a, b = sticks.concentration1[: slots - 1], sticks.concentration0[: slots - 1]
-        return Posterior(type(sticks)(a, b), self.mixture.family.posterior(statistics))
+        return torch.nn.functional.pad(table, (0, 0, 0, slots - len(table)))
 
-    def _sample_globals(self, law: Posterior) -> tuple[Tensor, Tensor]:
-        sticks = pyro.sample(f"{self.name}.sticks", law.weights.logit_sticks())
-        return sticks, pyro.sample(f"{self.name}.components", law.components.to_event())
+    def _sample_globals(self, table: Tensor) -> tuple[Tensor, Any, Tensor]:
+        """Every place's log-weights; and the law of the components, with a draw from it."""
+        counts, statistics = self.mixture.parts(self._slots(table))
+        log_weights = self.mixture.allocation.sample_log_weights(self.name, counts)
+        law = self.mixture.family.posterior(statistics)
+        return log_weights, law, pyro.sample(f"{self.name}.components", law.to_event())
+
+    def _of_rows(self, log_weights: Tensor, index: Tensor) -> Tensor:
+        places = self.places if self.rows is None else self.rows.groups
+        if places is None:
+            return log_weights[..., -1, :]
+        return Vindex(log_weights)[..., places[index], :]
 
     def _plate(self) -> AbstractContextManager[Any]:
         size = self.total if self.rows is None else len(self.rows)
@@ -123,7 +128,20 @@ class Program:
         return pyro.poutine.scale(scale=each * (self.total / len(self.rows)))
 
 
-def _param(name: str, parameter: Tensor) -> Tensor:
+def record_weights(name: str, log_weights: Tensor) -> None:
+    """The deterministic sites ``weights`` and, below the top, ``group_weights``.
+
+    As ``pyro.deterministic``, whose float32 zero ``TraceEnum_ELBO`` cannot mix with float64 terms.
+    """
+    weights = log_weights.exp()
+    sites = [("weights", weights[..., -1, :], 1), ("group_weights", weights[..., :-1, :], 2)]
+    for site, value, dims in sites:
+        if value.numel():
+            law = dist.Delta(value).to_event(dims)
+            pyro.sample(f"{name}.{site}", law, obs=value, infer={"_deterministic": True})
+
+
+def owned_param(name: str, parameter: Tensor) -> Tensor:
     """Like ``pyro.param``, but the module owns the value and the store only lists it.
 
     Reading from the store would let two instances with one name, or a copy and its original,

@@ -1,0 +1,102 @@
+"""The known groups, and which lies in which."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchbnp.allocations.labels import Label, distinct, encode, label_columns
+
+Level = dict[tuple[int, Label], int]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Each of ``levels``, outermost first, numbers its groups by their parent and their label.
+
+    A *place* counts through the innermost level, then each one outside it, and ends at the root.
+    A tree never changes, so copies of a model share it.
+    """
+
+    levels: tuple[Level, ...] = ()
+    names: tuple[str, ...] | None = None
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def paths(self, depth: int) -> list[tuple[Label, ...]]:
+        """The labels that lead to each group ``depth`` levels down."""
+        paths: list[tuple[Label, ...]] = [()]
+        for level in self.levels[:depth]:
+            paths = [(*paths[parent], label) for parent, label in level]
+        return paths
+
+    def admit(self, groups: Any, rows: int, device: torch.device) -> tuple["Tree", Tensor]:
+        """A tree that also has the new groups, which is this one if none is; and the places."""
+        columns, names = label_columns(self._whole(groups, rows), rows, self.names)
+        if self.levels and len(columns) != len(self.levels):
+            raise self._wrong_depth(len(columns))
+        nodes, levels = None, list(self.levels) or [{} for _ in columns]
+        for depth, column in enumerate(columns):
+            keys, codes = _keys(nodes, column, device)
+            found = list(map(levels[depth].get, keys))
+            if None in found:
+                level = levels[depth] = dict(levels[depth])
+                found = [level.setdefault(key, len(level)) for key in keys]
+            nodes = _spread(found, codes)
+        assert nodes is not None
+        grown = list(map(len, levels)) != list(map(len, self.levels))
+        return Tree(tuple(levels), self.names or names) if grown else self, nodes.expand(rows)
+
+    def locate(self, groups: Any, rows: int, device: torch.device) -> Tensor:
+        """The place of each row's group, or else of the innermost known one that it lies in."""
+        offset = sum(map(len, self.levels))
+        nodes, places = None, torch.full((1,), offset, device=device)
+        if groups is not None:
+            columns, _ = label_columns(self._whole(groups, rows), rows, self.names)
+            if len(columns) > len(self.levels):
+                raise self._wrong_depth(len(columns))
+            for level, column in zip(self.levels, columns, strict=False):
+                keys, codes = _keys(nodes, column, device)
+                _require_same_kind(keys, level)
+                nodes = _spread([level.get(key, -1) for key in keys], codes)
+                offset -= len(level)
+                places = (nodes + offset).where(nodes >= 0, places)
+        return places.expand(rows)
+
+    def _whole(self, groups: Any, rows: int) -> Any:
+        """A tuple of one label for each level names one group for all rows."""
+        is_path = isinstance(groups, tuple) and not isinstance(groups[:1] and groups[0], tuple)
+        is_nested = len(self.levels) > 1
+        return (
+            [groups] * rows if is_path and is_nested and len(groups) <= len(self.levels) else groups
+        )
+
+    def _wrong_depth(self, depth: int) -> ValueError:
+        return ValueError(f"groups has {depth} level(s), but {len(self.levels)} were fitted")
+
+
+def _keys(
+    parents: Tensor | None, column: Any, device: torch.device
+) -> tuple[list[tuple[int, Label]], Tensor]:
+    """The distinct pairs of a parent and a label, in order, and each row's place among them."""
+    codes, labels = encode(column, device)
+    if parents is None:
+        return [(0, label) for label in labels], codes
+    pairs, codes = distinct(parents * len(labels) + codes)
+    return [(pair // len(labels), labels[pair % len(labels)]) for pair in pairs.tolist()], codes
+
+
+def _spread(values: list[Any], codes: Tensor) -> Tensor:
+    return codes if values == list(range(len(values))) else codes.new_tensor(values)[codes]
+
+
+def _require_same_kind(keys: list[tuple[int, Label]], level: Level) -> None:
+    """Labels read as text once and as numbers another time would all pass for new groups."""
+    is_text = isinstance(keys[0][1], str)
+    if not any(isinstance(label, str) == is_text for _, label in level):
+        raise TypeError(
+            f"groups holds labels such as {keys[0][1]!r}, but the fitted ones are such as "
+            f"{next(iter(level))[1]!r}; to predict for a new group, leave groups out"
+        )
