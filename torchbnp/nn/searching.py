@@ -1,0 +1,63 @@
+"""A search for the components of a latent space that has moved since the last one."""
+
+import copy
+
+import torch
+
+from torchbnp.inference.fit import rehearse
+from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.moves import Moves
+from torchbnp.inference.rows import Rows
+from torchbnp.inference.search import Components, Search, Settings
+from torchbnp.inference.sweep import State
+from torchbnp.nn.window import Recent
+
+# An encoder's noise is as wide as the prior lets it be, so under one broad component it fills the
+# gaps that a split would show. Without any, the means of unused columns lie on thin curved sheets,
+# which get cut into slices.
+_NOISE_SHARE = 1 / 3
+_SETTINGS = Settings(tolerance=1e-3, max_steps=100)  # the rows will have moved again soon
+_PRIOR_STEPS = 5
+
+
+class _ThriftyMoves(Moves):
+    """Without the dear attempts that seldom gain. Another search will follow this one."""
+
+    _may_delete = True
+
+    def delete(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+        if self._may_delete:
+            state, self._may_delete = super().delete(mixture, rows, state)
+        return state, self._may_delete
+
+    def reassign(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+        return state, False
+
+
+def search(
+    mixture: Mixture, before: Components | None, recent: Recent, generator: torch.Generator
+) -> tuple[Mixture, Components]:
+    """Split, merge and delete on ``recent`` rows. ``mixture`` itself is left as it was.
+
+    The units and the learned prior are taken afresh, since those of old rows say little.
+    """
+    mixture, (means, noise) = copy.deepcopy(mixture), recent.pairs
+    copies = recent.copies()
+    weights = None if copies == 1 else means.new_full((len(means),), 1 / copies)
+    rows = Rows(means.add(noise, alpha=_NOISE_SHARE), weights, recent.groups)
+    if before is None or len(before.table) == 1:
+        first = rehearse(mixture, rows, _SETTINGS, generator)
+        used = 0 if before is None else before.next_id
+        first = Components(first.table, first.ids + used, first.next_id + used)
+    else:
+        responsibilities = mixture.assign(mixture.posterior(before.table), rows).responsibilities
+        mixture.family.prepare(rows.x, rows.weights)
+        first = before._replace(table=mixture.statistics(rows.x, responsibilities, rows.groups))
+        for _ in range(_PRIOR_STEPS):
+            mixture.learn_prior(mixture.posterior(first.table))
+
+    found = Search(mixture, rows, first, _SETTINGS, _ThriftyMoves(generator)).run(refine=False)
+    responsibilities = mixture.assign(found.state.posterior, rows).responsibilities
+    return mixture, found.components._replace(
+        table=mixture.statistics(means + noise, responsibilities, rows.groups)
+    )

@@ -1,0 +1,151 @@
+"""A mixture that follows the latent space of a network in training."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_map_only
+
+from torchbnp.families import Gaussian
+from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.rows import Rows, make_generator
+from torchbnp.inference.search import Components
+from torchbnp.nn.encodings import Encoding
+from torchbnp.nn.latent_mixture import Slots
+from torchbnp.nn.schedule import Schedule
+from torchbnp.nn.searching import search
+from torchbnp.nn.window import FAR, Recent, Window
+from torchbnp.state import fit_buffers_to_state
+
+_NOVELTY_ROWS = 256
+
+
+class Tracker:
+    """The state of a :class:`DPMixturePrior`, and its training.
+
+    Most calls only put their batch in the window. Some also take a natural-gradient step, which
+    reads nothing back from the device, and a few search for components.
+
+    Among several processes each keeps a window of its own rows. A step adds up their statistics,
+    and the first process searches all their rows and hands out the result.
+    """
+
+    def __init__(self, mixture: Mixture, window: Window, schedule: Schedule, seed: int) -> None:
+        self.mixture, self.window, self.schedule, self.seed = mixture, window, schedule, seed
+        self.components: Components | None = None
+
+    @property
+    def family(self) -> Gaussian:
+        assert isinstance(self.mixture.family, Gaussian)
+        return self.mixture.family
+
+    def observe(
+        self,
+        encoding: Encoding,
+        groups: Tensor | None,
+        slots: Slots,
+        moves: bool | None,
+        ranks: int,
+    ) -> bool:
+        """Take in a batch, and say whether the posterior has changed."""
+        generator = make_generator((self.seed + self.schedule.calls) % 2**63, encoding.loc.device)
+        pairs = torch.stack([encoding.loc, encoding.noise(generator)])
+        pairs = pairs.reshape(2, encoding.loc.shape[:-1].numel(), pairs.shape[-1])
+        self.window.add(pairs, groups, ranks)
+        pending = self.schedule.count()
+        if self.schedule.begins_search(moves, self.components is not None):
+            self._search(generator, ranks)
+        elif self.schedule.begins_step() and self.components is not None:
+            self._step(self.components, pending, slots, ranks)
+        else:
+            return False
+        return True
+
+    def slots(self, table: Tensor) -> Slots:
+        """The posterior predictive, with a Gaussian in place of each Student's t."""
+        family, layout, allocation = self.family, self.family.layout, self.mixture.allocation
+        counts, statistics = self.mixture.parts(table)
+        weights = allocation.mean_weights(allocation.posterior(counts))
+        weights = pad(weights, (0, len(table) + 1 - weights.shape[-1])).roll(1, -1)
+        posterior = family.posterior(pad(statistics, (0, 0, 1, 0)))
+        means, sureness = family.means(posterior), layout.counts(posterior.mean_precision)
+        whiteners = posterior.whitener * posterior.df.sqrt()[..., None, None]
+        whiteners = layout.matrices(whiteners, means) / family.scale
+        shrinkage = (sureness / (sureness + 1)).sqrt().view(-1, *[1] * (whiteners.ndim - 1))
+        return Slots.of(weights.log(), means, whiteners * shrinkage, allocation.truncation)
+
+    def _step(self, components: Components, pending: int, slots: Slots, ranks: int) -> None:
+        """Give the ``pending`` batches the share of the table that they have of the window."""
+        mixture, table, units = self.mixture, components.table, self.family.units
+        pairs, groups = self.window.latest(pending)
+        draws = pairs.sum(0)
+        if not len(
+            draws
+        ):  # other processes may have rows, so step with one that counts for nothing
+            draws = pad(draws, (0, 0, 0, 1), value=math.nan)
+            groups = None if groups is None else pad(groups, (0, 1))
+        is_usable = units.standardize(draws).abs().amax(-1) < FAR
+        rows = Rows(draws.where(is_usable[:, None], units.origin), is_usable.double(), groups)
+        responsibilities = mixture.assign(mixture.posterior(table), rows).responsibilities
+        target = mixture.statistics(rows.x, responsibilities, groups)
+
+        probes = Encoding(draws[:: math.ceil(len(draws) / _NOVELTY_ROWS)])
+        novelty = (slots.log_joint(probes).argmax(-1) == 0).double().mean()
+        held = novelty.new_full((), self.window.rows)
+        if ranks > 1:
+            totals = torch.cat([target.flatten(), novelty[None] / ranks, held[None]])
+            dist.all_reduce(totals)
+            target, (novelty, held) = totals[:-2].view_as(target), totals[-2:]
+
+        seen, mass = mixture.sizes(target).sum(), mixture.sizes(table).sum()
+        table = table.lerp(target * (mass / seen.clamp(min=1e-9)), seen / held.clamp(min=1))
+        self.components = components._replace(table=table)
+        self.schedule.report(novelty, mixture.sizes(table))
+
+    def _search(self, generator: torch.Generator, ranks: int) -> None:
+        recent = self.window.everything()
+        if ranks > 1:
+            parts: list[Any] = [None] * ranks
+            dist.all_gather_object(parts, recent.to(torch.device("cpu")))
+            recent = Recent.join(parts).to(generator.device)
+        if ranks == 1 or dist.get_rank() == 0:
+            recent = recent.usable()
+            if len(recent.batches):
+                found = search(self.mixture, self.components, recent, generator)
+                self.mixture, self.components = found
+                self.schedule.searched(self.mixture.sizes(self.components.table))
+        if ranks > 1:
+            self.follow_first_rank(generator.device)
+
+    def follow_first_rank(self, device: torch.device) -> None:
+        """Take the state of process 0, all but its window."""
+        states = [on_device(self.state(), torch.device("cpu"))]
+        dist.broadcast_object_list(states, 0)
+        self.load(states[0], device)
+
+    def state(self) -> dict[str, Any]:
+        """All but the window."""
+        return {
+            "allocation": dict(self.mixture.allocation.state_dict()),
+            "family": dict(self.family.state_dict()),
+            "components": self.components and tuple(self.components),
+            "schedule": self.schedule.state(),
+            "seed": self.seed,
+        }
+
+    def load(self, state: dict[str, Any], device: torch.device) -> None:
+        for name in ("allocation", "family"):
+            module = getattr(self.mixture, name).to(device)
+            fit_buffers_to_state(module, state[name], "")
+            module.load_state_dict(state[name])
+        components = on_device(state["components"], device)
+        self.components, self.seed = components and Components(*components), state["seed"]
+        self.schedule.load(state["schedule"])
+
+
+def on_device(state: Any, device: torch.device) -> Any:
+    """Nested plain containers, with their tensors moved."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), state)
