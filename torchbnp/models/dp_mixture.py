@@ -49,11 +49,11 @@ class DPMixture(MixtureModel):
     ) -> None:
         super().__init__(Sticks(truncation, concentration, discount), family, name)
 
-    def predict(self, x: Any, num_clusters: int | None = None) -> Tensor:  # type: ignore[override]
+    def predict(self, x: Any, num_clusters: int | None = None) -> Tensor:
         """Each row's most probable component, or its cluster after :meth:`join`; ``N``."""
         return super().predict(x, num_clusters=num_clusters)
 
-    def predict_proba(self, x: Any, num_clusters: int | None = None) -> Tensor:  # type: ignore[override]
+    def predict_proba(self, x: Any, num_clusters: int | None = None) -> Tensor:
         """``N x K`` probabilities, given that each row is from a known component or cluster."""
         return super().predict_proba(x, num_clusters=num_clusters)
 
