@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from pyro.infer import Trace_ELBO
 from pyro.poutine.runtime import get_mask
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbnp.inference.learner import Batch, Learner, Update, check_step_size
 from torchbnp.inference.mixture import Mixture
@@ -17,7 +17,8 @@ from torchbnp.inference.parameters import TableParameters
 from torchbnp.inference.sweep import local_pass
 from torchbnp.inputs import as_count
 
-_UPDATES: ContextVar[dict[TableParameters, Update] | None] = ContextVar("updates", default=None)
+Learn = Callable[["NaturalELBO"], None]
+_UPDATES: ContextVar[dict[nn.Module, Learn] | None] = ContextVar("updates", default=None)
 
 
 def is_natural() -> bool:
@@ -25,17 +26,28 @@ def is_natural() -> bool:
     return _UPDATES.get() is not None
 
 
+def defer(owner: nn.Module, learn: Learn) -> None:
+    """Have the running :class:`NaturalELBO` call ``learn`` after the loss, if it is learning.
+
+    Only the last call for each ``owner`` counts, and none that is masked out.
+    """
+    updates = _UPDATES.get()
+    assert updates is not None
+    if get_mask() is not False:
+        updates[owner] = learn
+
+
 def natural_bound(mixture: Mixture, parameters: TableParameters, batch: Batch) -> Tensor:
     """The batch's closed-form estimate of the ELBO. Its statistics are kept for the update."""
-    updates, components = _UPDATES.get(), parameters.read(mixture)
-    assert updates is not None
+    components = parameters.read(mixture)
     posterior, size = mixture.posterior(components.table), len(parameters)
     target, _, log_normalizer = local_pass(mixture, batch.rows.detach().counted(), posterior, size)
     if batch.rows.x.requires_grad:
         log_normalizer = mixture.log_normalizer(posterior, batch.rows.counted(), size)
     scale = batch.total / len(batch.rows)
-    if parameters.blocks[0].requires_grad and get_mask() is not False:
-        updates[parameters] = Update(mixture, batch, components, posterior, scale * target)
+    if parameters.blocks[0].requires_grad:
+        update = Update(mixture, batch, components, posterior, target.mul_(scale))
+        defer(parameters, lambda elbo: elbo._learn(parameters, update))
     return scale * log_normalizer - mixture.kl(posterior, components.table)
 
 
@@ -90,13 +102,16 @@ class NaturalELBO(Trace_ELBO):
 
     @contextmanager
     def _collecting(self, learn: bool) -> Iterator[None]:
-        updates: dict[TableParameters, Update] = {}
+        updates: dict[nn.Module, Learn] = {}
         token = _UPDATES.set(updates)
         try:
             yield
         finally:
             _UPDATES.reset(token)
-        for parameters, update in updates.items() if learn else ():
-            if parameters not in self._learners:
-                self._learners[parameters] = Learner(self.step_size, self.moves_every)
-            parameters.write(update.mixture, self._learners[parameters].learn(update))
+        for update in updates.values() if learn else ():
+            update(self)
+
+    def _learn(self, parameters: TableParameters, update: Update) -> None:
+        if parameters not in self._learners:
+            self._learners[parameters] = Learner(self.step_size, self.moves_every)
+        parameters.write(update.mixture, self._learners[parameters].learn(update))
