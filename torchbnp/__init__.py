@@ -9,8 +9,17 @@ if TYPE_CHECKING:
     from torchbnp.models.dp_mixture import DPMixture
     from torchbnp.models.hdp_mixture import HDPMixture
     from torchbnp.models.topic_model import HDPTopicModel
+    from torchbnp.saving import load, save
 
-__all__ = ["DPMixture", "GPRegression", "HDPMixture", "HDPTopicModel", "NaturalELBO"]
+__all__ = [
+    "DPMixture",
+    "GPRegression",
+    "HDPMixture",
+    "HDPTopicModel",
+    "NaturalELBO",
+    "load",
+    "save",
+]
 
 # Pyro and GPyTorch are slow to import, so each loads with the first name that needs it.
 _HOMES = {
@@ -19,8 +28,10 @@ _HOMES = {
     "HDPMixture": "models.hdp_mixture",
     "HDPTopicModel": "models.topic_model",
     "NaturalELBO": "inference",
+    "load": "saving",
+    "save": "saving",
 }
-_SUBPACKAGES = ("distributions", "families", "gp", "nn", "processes", "pyro")
+_SUBPACKAGES = ("distributions", "estimators", "families", "gp", "nn", "plot", "processes", "pyro")
 
 
 def __getattr__(name: str) -> Any:

@@ -23,8 +23,8 @@ def check_stamp(state: Any, model: str) -> dict[str, Any]:
             f"this state has format {state['format']}, but this torchbnp reads formats up to "
             f"{FORMAT}; upgrade torchbnp"
         )
-    if state["model"] != model:
-        raise ValueError(f"this is the state of a {state['model']}, not of a {model}")
+    if state.get("model") != model:
+        raise ValueError(f"this is the state of a {state.get('model')}, not of a {model}")
     return state
 
 

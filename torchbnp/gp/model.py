@@ -16,8 +16,8 @@ from torchbnp.gp import saved
 from torchbnp.gp.adoption import adopt, require_suitable
 from torchbnp.gp.data import Data, centre_and_scale, read_outputs
 from torchbnp.gp.gram import require_matrices
-from torchbnp.gp.guards import Fingerprint, in_mode, seeded, undone_on_failure
-from torchbnp.gp.kernels.deep import DeepKernel
+from torchbnp.gp.guards import Fingerprint, in_mode, undone_on_failure
+from torchbnp.gp.kernels import CompositeKernel, DeepKernel
 from torchbnp.gp.mean import Level
 from torchbnp.gp.noise import KnownNoise, LearnedNoise
 from torchbnp.gp.posterior import Posterior
@@ -25,6 +25,7 @@ from torchbnp.gp.process import Process
 from torchbnp.gp.training.recipes import NAMES, named_kernel
 from torchbnp.gp.training.starts import kernels_with_inputs
 from torchbnp.inputs import Columns, NotFittedError, as_table
+from torchbnp.seeding import seeded
 from torchbnp.state import check_stamp, keeping_dtype, stamp
 
 _NO_DATA = "this GPRegression has no data: call fit or condition first"
@@ -66,7 +67,7 @@ class GPState(gpytorch.models.ExactGP):
         self.columns: Columns | None = None
         self.converged: bool | None = None
         self._kernel_name = name
-        self._own = {role: type(m).__name__ for role, m in given.items() if m is not None}
+        self._given_roles = {role for role, module in given.items() if module is not None}
         self._observed: Tensor | None = None  # which of the user's rows had a target
         self._cache: tuple[Fingerprint, Posterior] | None = None
         self.to(next((p.device for p in self.parameters() if not p.is_cpu), "cpu"))
@@ -75,6 +76,30 @@ class GPState(gpytorch.models.ExactGP):
     def _each(self) -> list[Self]:
         """The model of each output."""
         return list(self.outputs) or [self]
+
+    @property
+    def _given(self) -> dict[str, nn.Module]:
+        """The modules that the user passed, or has assigned since, by argument."""
+        parts: dict[str, tuple[Any, bool]] = {
+            "kernel": (
+                self.covar_module,
+                isinstance(self.covar_module, CompositeKernel | DeepKernel | None),
+            ),
+            "mean": (self.mean_module, isinstance(self.mean_module, Level)),
+            "likelihood": (
+                self.likelihood,
+                isinstance(self.likelihood.noise_covar, LearnedNoise | KnownNoise),
+            ),
+        }
+        return {
+            role: module
+            for role, (module, is_ours) in parts.items()
+            if role in self._given_roles or not is_ours
+        }
+
+    @property
+    def _own(self) -> dict[str, str]:
+        return {role: type(module).__name__ for role, module in self._given.items()}
 
     @property
     def _width(self) -> int | None:
@@ -153,7 +178,7 @@ class GPState(gpytorch.models.ExactGP):
         return posteriors
 
     def _set_data(self, data: Data) -> None:
-        if data.noise is not None and "likelihood" in self._own:
+        if data.noise is not None and "likelihood" in self._given:
             raise ValueError("pass either a likelihood or noise_variance, not both")
         self.train_inputs, self.train_targets = (data.x,), data.y
         if data.noise is not None:
@@ -224,11 +249,12 @@ class GPState(gpytorch.models.ExactGP):
 
     def get_extra_state(self) -> dict[str, Any]:
         data = None if self.train_inputs is None else self._data._asdict()
+        name = None if "kernel" in self._given else self._kernel_name
         return stamp(
             "GPRegression",
-            kernel=self._kernel_name,
-            kernel_layout=saved.kernel_layout(self._kernel_name, self.covar_module),
-            own_modules=dict(self._own),
+            kernel=name,
+            kernel_layout=saved.kernel_layout(name, self.covar_module),
+            own_modules=self._own,
             standardize=self.standardize,
             outputs=len(self._each),
             columns=self.columns,

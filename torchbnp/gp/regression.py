@@ -12,18 +12,20 @@ from torch.distributions import MultivariateNormal, Normal
 
 from torchbnp.gp.data import Data, read_noise, read_outputs
 from torchbnp.gp.evidence import Evidence
-from torchbnp.gp.guards import differentiating_only, in_mode, seeded, undone_on_failure
+from torchbnp.gp.guards import differentiating_only, in_mode, undone_on_failure
 from torchbnp.gp.model import GPState
 from torchbnp.gp.noise import KnownNoise
 from torchbnp.gp.posterior import Posterior
 from torchbnp.gp.predictive import multivariate_normal, normal
 from torchbnp.gp.process import Moments, ProcessKernel
-from torchbnp.gp.summary import summary
+from torchbnp.gp.summary import formula, summarize
 from torchbnp.gp.training.recipes import train
 from torchbnp.gp.training.stages import Settings
 from torchbnp.gp.weights import weight_posterior
 from torchbnp.inputs import as_count, as_seed
 from torchbnp.memory import require_memory
+from torchbnp.seeding import seeded
+from torchbnp.summary import Summary
 
 
 class ConvergenceWarning(UserWarning):
@@ -130,6 +132,15 @@ class GPRegression(GPState):
         """
         return self._distribution(self._inputs(x), noise, joint, noise_variance)
 
+    def predict_mean(self, x: Any) -> Tensor:
+        """The mean of :meth:`predict` alone, in ``O(N)`` for each input and not ``O(N²)``."""
+        inputs, means = self._inputs(x), []
+        with differentiating_only(inputs, self):
+            for gp in self._each:
+                with gp._conditioned() as posterior:
+                    means.append(posterior.moments(inputs, joint=False).mean)
+            return self._stack(means, dim=-1)
+
     def prior(self, x: Any, *, noise: bool = False, joint: bool = False) -> Any:
         """As :meth:`predict`, but from the hyperparameters alone, and by default without noise."""
         return self._distribution(self._inputs(x, needs_data=False), noise, joint, prior=True)
@@ -199,6 +210,11 @@ class GPRegression(GPState):
                 results.append(weight_posterior(posterior))
         return multivariate_normal(*(self._stack(r, dim=0) for r in zip(*results, strict=True)))
 
+    @torch.no_grad()
+    def summary(self) -> Summary:
+        """The hyperparameters as a table, in the user's units."""
+        return summarize(self, float(self.log_marginal_likelihood()))
+
     @property
     def jitter(self) -> float:
         """The variance that was added to the noise to make the factorisation succeed; usually 0."""
@@ -247,7 +263,7 @@ class GPRegression(GPState):
             return "GPRegression, without data"
         if self.outputs:
             return "\n".join(f"Output {place}: {gp}" for place, gp in enumerate(self.outputs))
-        return summary(self._process, self._data, self.columns)
+        return formula(self._process, self._data, self.columns)
 
     def _extended(self, more: Data) -> Posterior:
         if more.noise is not None and self._data.noise is None:

@@ -1,0 +1,83 @@
+"""One small model of each kind: how to fit it, what to ask it, and how to train it further."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gpytorch import kernels, means, priors
+
+from torchbnp import DPMixture, GPRegression, HDPMixture
+from torchbnp.nn import DPMixturePrior
+
+# No generator, whose stream may change: the files of earlier versions are asked about these rows.
+STEPS = np.arange(48)
+X = np.column_stack([np.sin(STEPS * 1.7), np.cos(STEPS * 2.9)]) + 9.0 * (STEPS[:, None] % 2)
+Y = np.sin(X[:, 0]) + 0.1 * np.sin(STEPS * 5.3)
+Z = torch.tensor(X)
+GROUPS = [(f"site {n % 2}", n % 3) for n in range(48)]
+
+
+class Case(NamedTuple):
+    fit: Callable
+    ask: Callable
+    train: Callable
+
+
+@torch.no_grad()
+def results(case, model):
+    return list(case.ask(model))
+
+
+def regression(*arguments, y=Y):
+    return Case(
+        lambda: GPRegression(*(make() for make in arguments)).fit(X[:16], y[:16], max_steps=5),
+        lambda model: (model.predict(X).mean, model.predict(X).stddev),
+        lambda model: model.update(X[16:], y[16:]),
+    )
+
+
+def updated(prior):
+    prior.update(Z.to(prior.device), torch.arange(48) % 3, moves=True)
+    return prior
+
+
+def stepped(layer, loss):
+    loss(layer).sum().backward()
+    torch.optim.SGD(layer.parameters(), 1e-3).step()
+    return layer
+
+
+def on(model, tensor):
+    return tensor.to(next(model.parameters()))
+
+
+def head_loss(head):
+    return -head(on(head, Z)).log_prob(on(head, Z.flip(0)))
+
+
+MODELS = {
+    "DPMixturePrior": Case(
+        lambda: updated(DPMixturePrior(2, num_groups=3, memory=48, seed=0).double()),
+        lambda prior: (prior.log_prob(Z.to(prior.device)), prior.group_weights),
+        updated,
+    ),
+    "DPMixture": Case(
+        lambda: DPMixture(name="cells").fit(X, seed=0),
+        lambda model: (model.log_prob(X), model.predict(X), model.component_ids),
+        lambda model: model.fit(X[8:] + 0.5, seed=0, warm_start=True),
+    ),
+    "HDPMixture": Case(
+        lambda: HDPMixture("diag").fit(X, GROUPS, seed=0),
+        lambda model: (model.log_prob(X, GROUPS), model.group_weights),
+        lambda model: model.fit(X[8:] + 0.5, GROUPS[8:], seed=0, warm_start=True),
+    ),
+    "GPRegression": regression(y=np.column_stack([Y, X[:, 1]])),
+    "GPRegression-stock": regression(
+        lambda: (
+            kernels.ScaleKernel(kernels.RQKernel(lengthscale_prior=priors.GammaPrior(2, 1)))
+            + kernels.LinearKernel(active_dims=[1])
+        ),
+        means.ZeroMean,
+    ),
+}
