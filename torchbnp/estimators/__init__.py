@@ -1,0 +1,9 @@
+"""The models as scikit-learn estimators, which take its inputs and return NumPy arrays.
+
+They need the ``sklearn`` extra. A fitted estimator keeps the model itself in ``model_``.
+"""
+
+from torchbnp.estimators.mixture import DPGaussianMixture
+from torchbnp.estimators.regression import GPRegressor
+
+__all__ = ["DPGaussianMixture", "GPRegressor"]

@@ -1,0 +1,51 @@
+"""What the estimators share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from torch import Tensor
+
+Array = NDArray[Any]
+FLOATS = (np.float64, np.float32)
+
+
+class Adapter(BaseEstimator):
+    """An estimator whose fitted state is one torchbnp model, ``model_``."""
+
+    model_: Any
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    @property
+    def _fitted(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
+        return self.model_
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """scikit-learn notes the new columns before the fit, which may then fail."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+
+def seed_of(random_state: Any) -> int:
+    """An integer is the seed itself, so that an estimator repeats the model's own fit."""
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
