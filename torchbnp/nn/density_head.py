@@ -44,11 +44,12 @@ class DensityHead(nn.Module):
         super().__init__()
         if covariance not in ("diag", "full"):
             raise ValueError(f"covariance must be 'diag' or 'full', not {covariance!r}")
+        self.in_features = as_count(in_features, "in_features")
         self.out_features = dim = as_count(out_features, "out_features")
         self.truncation, self.covariance = as_count(truncation, "truncation"), covariance
         slots, shears = self.truncation, dim * dim if covariance == "full" else 0
         self._sizes = [slots - 1, slots * dim, slots * dim, slots * shears]
-        self.linear = nn.Linear(as_count(in_features, "in_features"), sum(self._sizes))
+        self.linear = nn.Linear(self.in_features, sum(self._sizes))
         prior = GEM(float(concentration), slots, validate_args=True)
         with torch.no_grad():
             sticks, means, _, shear = self.linear.bias.split(self._sizes)
@@ -69,7 +70,7 @@ class DensityHead(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"{self.out_features=}, {self.truncation=}, {self.covariance=}".replace("self.", "")
+        return f"truncation={self.truncation}, covariance={self.covariance!r}"
 
 
 class GaussianMixture(TorchDistribution):

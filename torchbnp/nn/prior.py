@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, constraints, kl_divergence, register_kl
 
 from torchbnp.allocations import Allocation, HierarchicalSticks, Sticks
 from torchbnp.distributions.eager import is_eager
 from torchbnp.families import Gaussian
 from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.ranks import Ranks
 from torchbnp.inference.rows import make_generator
 from torchbnp.inputs import as_count, as_seed
 from torchbnp.memory import require_memory
@@ -27,7 +29,7 @@ from torchbnp.state import check_stamp, stamp
 _ROWS_PER_COLUMN, _LEAST_ROWS, _MOST_ROWS = 200, 2**11, 2**15
 
 
-class DPMixturePrior(nn.Module):
+class DPMixturePrior(nn.Module, TorchDistributionMixin):
     """A Gaussian mixture over a latent space, which finds its own number of components.
 
     Put :meth:`kl` or :meth:`log_prob` in the loss, and call :meth:`update` once a step. The prior
@@ -54,7 +56,7 @@ class DPMixturePrior(nn.Module):
     """
 
     # What Pyro asks of the distribution at a sample site.
-    batch_shape, event_dim, has_rsample = torch.Size(), 1, False
+    batch_shape = torch.Size()
     support = constraints.real_vector
 
     def __init__(
@@ -74,7 +76,6 @@ class DPMixturePrior(nn.Module):
     ) -> None:
         super().__init__()
         self.dim = as_count(dim, "dim")
-        self.event_shape = torch.Size([self.dim])
         if isinstance(family, str):
             family = Gaussian(family)  # type: ignore[arg-type]
         elif not isinstance(family, Gaussian):
@@ -113,7 +114,12 @@ class DPMixturePrior(nn.Module):
         return self._slots.log_prob(points, self._read_groups(groups, z.shape[:-1]))
 
     def update(
-        self, q: Distribution | Tensor, groups: Tensor | None = None, *, moves: bool | None = None
+        self,
+        q: Distribution | Tensor,
+        groups: Tensor | None = None,
+        *,
+        moves: bool | None = None,
+        process_group: Any = None,
     ) -> None:
         """Learn from a batch, unless the module is in evaluation mode.
 
@@ -125,11 +131,12 @@ class DPMixturePrior(nn.Module):
                 shows clusters sooner than draws from it do.
             groups: Each row's group.
             moves: ``True`` searches for components now, and ``False`` puts a search off.
+            process_group: The processes that share the prior, if those are not all of them.
         """
         if not self.training:
             return
         if torch.compiler.is_compiling():
-            torch.compiler.disable(self.update)(q, groups, moves=moves)
+            torch.compiler.disable(self.update)(q, groups, moves=moves, process_group=process_group)
             return
         encoding = self._read(q)
         if encoding.loc.device != self.device:
@@ -143,10 +150,11 @@ class DPMixturePrior(nn.Module):
                 raise TypeError("groups is missing: a prior with num_groups needs each row's")
             labels = torch.arange(self.num_groups, device=self.device)  # for a checked copy
             groups = labels.index_select(0, groups.expand(encoding.loc.shape[:-1]).flatten())
-        is_shared = self.distributed and dist.is_available() and dist.is_initialized()
-        ranks = dist.get_world_size() if is_shared else 1
-        if ranks > 1 and not self._has_met_ranks:
-            self._tracker.follow_first_rank(self.device)
+        if process_group is None and self.distributed and dist.is_available():
+            process_group = dist.group.WORLD
+        ranks = Ranks(process_group, self.device)
+        if ranks.size > 1 and not self._has_met_ranks:
+            self._tracker.follow_first_rank(ranks)
             self._has_met_ranks = True
             self._refresh(self.device)
         with torch.inference_mode():
@@ -165,17 +173,17 @@ class DPMixturePrior(nn.Module):
 
     def sample(
         self,
-        n: int = 1,
+        n: int | tuple[int, ...] = 1,
         groups: Tensor | int | None = None,
         *,
         seed: int | None = None,
         labels: bool = False,
     ) -> Any:
         """``n x dim`` draws. With ``labels``, also the component of each, or -1 for a new one."""
-        n, size = as_count(n, "n"), self.dim + len(self._slots.offsets)
-        require_memory(32 * n * size, self.device, f"drawing {n:,} rows", "Draw fewer at a time.")
+        shape = torch.Size(n if isinstance(n, tuple) else [as_count(n, "n")])
+        size = 32 * shape.numel() * (self.dim + len(self._slots.offsets))
+        require_memory(size, self.device, f"drawing {n} rows", "Draw fewer at a time.")
         generator = None if seed is None else make_generator(seed, self.device)
-        shape = torch.Size([n])
         z, slots = self._slots.sample(shape, self._read_groups(groups, shape), generator)
         return (z.to(self.dtype), slots - 1) if labels else z.to(self.dtype)
 
@@ -183,13 +191,17 @@ class DPMixturePrior(nn.Module):
         """The prior as it is now, with a batch shaped like ``groups``."""
         return LatentMixture(self._slots, self._read_groups(groups), self.dtype)
 
-    def expand(self, batch_shape: Any) -> LatentMixture:
+    def expand(self, batch_shape: Any, _instance: Any = None) -> LatentMixture:
         """:meth:`distribution` for a batch of rows, which is how a Pyro plate sees the prior."""
         return self.distribution().expand(batch_shape)
 
     def forward(self, sample_shape: Any = ()) -> Tensor:
         """A draw, as from any distribution that Pyro calls."""
         return self._slots.sample(torch.Size(sample_shape), None)[0].to(self.dtype)
+
+    @property
+    def event_shape(self) -> torch.Size:
+        return torch.Size([self.dim])
 
     @property
     def device(self) -> torch.device:
@@ -329,6 +341,11 @@ class DPMixturePrior(nn.Module):
     def extra_repr(self) -> str:
         family = self._tracker.family.covariance
         return f"{self._shape()}, family={family!r}, num_components={self.num_components}"
+
+
+@register_kl(Distribution, DPMixturePrior)
+def _kl_to_prior(q: Distribution, p: DPMixturePrior) -> Tensor:
+    return kl_divergence(q, p.distribution())
 
 
 def _allocation(

@@ -31,9 +31,10 @@ class StickBreaking(nn.Module):
         self, in_features: int, truncation: int, concentration: float = 1.0, discount: float = 0.0
     ) -> None:
         super().__init__()
+        self.in_features = as_count(in_features, "in_features")
         self.truncation = as_count(truncation, "truncation", minimum=2)
         self.concentration, self.discount = float(concentration), float(discount)
-        self.linear = nn.Linear(as_count(in_features, "in_features"), 2 * (self.truncation - 1))
+        self.linear = nn.Linear(self.in_features, 2 * (self.truncation - 1))
         prior = GEM(self.concentration, self.truncation, self.discount, validate_args=True)
         start = torch.cat([prior.concentration1, prior.concentration0])
         with torch.no_grad():

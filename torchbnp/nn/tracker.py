@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from torchbnp.families import Gaussian
 from torchbnp.inference.mixture import Mixture
+from torchbnp.inference.ranks import Ranks
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Components
 from torchbnp.nn.encodings import Encoding
@@ -48,13 +48,13 @@ class Tracker:
         groups: Tensor | None,
         slots: Slots,
         moves: bool | None,
-        ranks: int,
+        ranks: Ranks,
     ) -> bool:
         """Take in a batch, and say whether the posterior has changed."""
         generator = make_generator((self.seed + self.schedule.calls) % 2**63, encoding.loc.device)
         pairs = torch.stack([encoding.loc, encoding.noise(generator)])
         pairs = pairs.reshape(2, encoding.loc.shape[:-1].numel(), pairs.shape[-1])
-        self.window.add(pairs, groups, ranks)
+        self.window.add(pairs, groups, ranks.size)
         pending = self.schedule.count()
         if self.schedule.begins_search(moves, self.components is not None):
             self._search(generator, ranks)
@@ -77,7 +77,7 @@ class Tracker:
         shrinkage = (sureness / (sureness + 1)).sqrt().view(-1, *[1] * (whiteners.ndim - 1))
         return Slots.of(weights.log(), means, whiteners * shrinkage, allocation.truncation)
 
-    def _step(self, components: Components, pending: int, slots: Slots, ranks: int) -> None:
+    def _step(self, components: Components, pending: int, slots: Slots, ranks: Ranks) -> None:
         """Give the ``pending`` batches the share of the table that they have of the window."""
         mixture, table, units = self.mixture, components.table, self.family.units
         pairs, groups = self.window.latest(pending)
@@ -95,36 +95,24 @@ class Tracker:
         probes = Encoding(draws[:: math.ceil(len(draws) / _NOVELTY_ROWS)])
         novelty = (slots.log_joint(probes).argmax(-1) == 0).double().mean()
         held = novelty.new_full((), self.window.rows)
-        if ranks > 1:
-            totals = torch.cat([target.flatten(), novelty[None] / ranks, held[None]])
-            dist.all_reduce(totals)
-            target, (novelty, held) = totals[:-2].view_as(target), totals[-2:]
+        target, novelty, held = ranks.sum(target, novelty / ranks.size, held)
 
         seen, mass = mixture.sizes(target).sum(), mixture.sizes(table).sum()
         table = table.lerp(target * (mass / seen.clamp(min=1e-9)), seen / held.clamp(min=1))
         self.components = components._replace(table=table)
         self.schedule.report(novelty, mixture.sizes(table))
 
-    def _search(self, generator: torch.Generator, ranks: int) -> None:
-        recent = self.window.everything()
-        if ranks > 1:
-            parts: list[Any] = [None] * ranks
-            dist.all_gather_object(parts, recent.to(torch.device("cpu")))
-            recent = Recent.join(parts).to(generator.device)
-        if ranks == 1 or dist.get_rank() == 0:
-            recent = recent.usable()
-            if len(recent.batches):
-                found = search(self.mixture, self.components, recent, generator)
-                self.mixture, self.components = found
-                self.schedule.searched(self.mixture.sizes(self.components.table))
-        if ranks > 1:
-            self.follow_first_rank(generator.device)
+    def _search(self, generator: torch.Generator, ranks: Ranks) -> None:
+        recent = Recent.join(ranks.gather(self.window.everything())).usable()
+        if len(recent.batches):
+            self.mixture, self.components = ranks.from_first(
+                lambda: search(self.mixture, self.components, recent, generator)
+            )
+            self.schedule.searched(self.mixture.sizes(self.components.table))
 
-    def follow_first_rank(self, device: torch.device) -> None:
-        """Take the state of process 0, all but its window."""
-        states = [on_device(self.state(), torch.device("cpu"))]
-        dist.broadcast_object_list(states, 0)
-        self.load(states[0], device)
+    def follow_first_rank(self, ranks: Ranks) -> None:
+        """Take the first process's state, all but its window, as its parameters are taken."""
+        self.load(ranks.from_first(self.state), ranks.device)
 
     def state(self) -> dict[str, Any]:
         """All but the window."""
@@ -143,7 +131,7 @@ class Tracker:
             module.load_state_dict(state[name])
         components = on_device(state["components"], device)
         self.components, self.seed = components and Components(*components), state["seed"]
-        self.schedule.load(state["schedule"])
+        self.schedule.load(on_device(state["schedule"], torch.device("cpu")))
 
 
 def on_device(state: Any, device: torch.device) -> Any:
