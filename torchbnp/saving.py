@@ -17,6 +17,8 @@ _MODELS: dict[str, tuple[str, tuple[str, ...]]] = {
     "GPRegression": ("torchbnp", ()),
     "HDPMixture": ("torchbnp", ("name",)),
     "DPMixturePrior": ("torchbnp.nn", ("dim", "num_groups", "distributed")),
+    "DensityHead": ("torchbnp.nn", ("in_features", "out_features", "truncation", "covariance")),
+    "StickBreaking": ("torchbnp.nn", ("in_features", "truncation", "concentration", "discount")),
 }
 _SIGNATURE = "torchbnp"
 

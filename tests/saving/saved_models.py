@@ -8,7 +8,7 @@ import torch
 from gpytorch import kernels, means, priors
 
 from torchbnp import DPMixture, GPRegression, HDPMixture
-from torchbnp.nn import DPMixturePrior
+from torchbnp.nn import DensityHead, DPMixturePrior, StickBreaking
 
 # No generator, whose stream may change: the files of earlier versions are asked about these rows.
 STEPS = np.arange(48)
@@ -61,6 +61,16 @@ MODELS = {
         lambda: updated(DPMixturePrior(2, num_groups=3, memory=48, seed=0).double()),
         lambda prior: (prior.log_prob(Z.to(prior.device)), prior.group_weights),
         updated,
+    ),
+    "DensityHead": Case(
+        lambda: DensityHead(2, 2, 3, covariance="full").double(),
+        lambda head: [head_loss(head)],
+        lambda head: stepped(head, head_loss),
+    ),
+    "StickBreaking": Case(
+        lambda: StickBreaking(2, 4, concentration=3.0, discount=0.2).eval(),
+        lambda layer: [layer(on(layer, Z)).mean, layer.kl(layer(on(layer, Z)))],
+        lambda layer: stepped(layer, lambda _: layer(on(layer, Z)).mean[:, 0]),
     ),
     "DPMixture": Case(
         lambda: DPMixture(name="cells").fit(X, seed=0),

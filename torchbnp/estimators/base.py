@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 Array = NDArray[Any]
@@ -19,6 +20,7 @@ class Adapter(BaseEstimator):
     """An estimator whose fitted state is one torchbnp model, ``model_``."""
 
     model_: Any
+    n_features_in_: int
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -28,6 +30,17 @@ class Adapter(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
         return self.model_
+
+    def _checked(self, X: Any, **rules: Any) -> Any:
+        """New rows by scikit-learn's rules. The model's own checks suffice for a plain array."""
+        is_plain = type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2
+        if (
+            is_plain
+            and X.shape[1] == self.n_features_in_
+            and not hasattr(self, "feature_names_in_")
+        ):
+            return X
+        return validate_data(self, X, dtype=FLOATS, reset=False, **rules)
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
         goes_on = self.warm_start and self.__sklearn_is_fitted__()
         with self._undone_on_failure():
             model = self.model_ if goes_on else self._new_model()
-            rows = self._rows(X, reset=not goes_on)
+            rows = validate_data(self, X, dtype=FLOATS, reset=not goes_on)
             self.model_ = model.fit(
                 rows,
                 sample_weight=_weights(sample_weight, rows),
@@ -101,15 +101,15 @@ class DPGaussianMixture(DensityMixin, Adapter):
 
     def predict(self, X: Any) -> Array:
         """Each row's most probable component; ``N``."""
-        return to_numpy(self._fitted.predict(self._rows(X)))
+        return to_numpy(self._fitted.predict(self._checked(X)))
 
     def predict_proba(self, X: Any) -> Array:
         """The components' probabilities; ``N x K``."""
-        return to_numpy(self._fitted.predict_proba(self._rows(X)))
+        return to_numpy(self._fitted.predict_proba(self._checked(X)))
 
     def score_samples(self, X: Any) -> Array:
         """The log posterior predictive density of each row; ``N``."""
-        return to_numpy(self._fitted.log_prob(self._rows(X)))
+        return to_numpy(self._fitted.log_prob(self._checked(X)))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean of ``score_samples``."""
@@ -186,9 +186,6 @@ class DPGaussianMixture(DensityMixin, Adapter):
     @property
     def _is_diagonal(self) -> bool:
         return self._fitted.family.layout.is_diagonal
-
-    def _rows(self, X: Any, reset: bool = False) -> Array:
-        return validate_data(self, X, dtype=FLOATS, reset=reset)
 
     def _new_model(self) -> DPMixture:
         family = Gaussian(

@@ -85,10 +85,9 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
         """
         if return_std and return_cov:
             raise RuntimeError("at most one of return_std and return_cov can be requested")
-        model, rows = self._fitted, self._rows(X)
+        model, rows = self._fitted, self._checked(X)
         if return_cov:
-            joint = model.predict(rows, noise=self._learned_noise, joint=True)
-            mean, covariance = joint.mean, joint.covariance_matrix
+            mean, covariance, _ = model._predicted(model._inputs(rows), self._learned_noise, True)
             if model.outputs:
                 mean, covariance = mean.mT, covariance.movedim(0, -1)
             return to_numpy(mean), to_numpy(covariance)
@@ -100,7 +99,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> Array:
         """Joint draws from the distribution that ``predict`` gives; ``M (x P) x n_samples``."""
         count, seed = as_count(n_samples, "n_samples"), seed_of(random_state)
-        draws = self._fitted.sample(self._rows(X), count, noise=self._learned_noise, seed=seed)
+        draws = self._fitted.sample(self._checked(X), count, noise=self._learned_noise, seed=seed)
         return to_numpy(draws.movedim(0, -1))
 
     def log_marginal_likelihood(self) -> float:
@@ -122,6 +121,3 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
     @property
     def _learned_noise(self) -> bool:
         return self._fitted._each[0]._data.noise is None
-
-    def _rows(self, X: Any) -> Array:
-        return validate_data(self, X, dtype=np.float64, reset=False)

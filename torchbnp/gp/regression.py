@@ -275,6 +275,12 @@ class GPRegression(GPState):
     def _distribution(
         self, x: Tensor, noise: bool, joint: bool, noise_variance: Any = None, prior: bool = False
     ) -> Any:
+        moments = self._predicted(x, noise, joint, noise_variance, prior)
+        return multivariate_normal(*moments) if joint else normal(moments.mean, moments.spread)
+
+    def _predicted(
+        self, x: Tensor, noise: bool, joint: bool, noise_variance: Any = None, prior: bool = False
+    ) -> Moments:
         if not isinstance(noise, bool):
             raise TypeError("noise must be True or False; pass a variance as noise_variance")
         if noise_variance is not None and not noise:
@@ -291,12 +297,8 @@ class GPRegression(GPState):
                     variance = gp._new_noise() if given is None else given
                     (spread.diagonal() if joint else spread).add_(variance)
                 results.append((mean, spread, prior_variance))
-            mean, spread, prior_variance = (
-                self._stack(r, dim=0 if joint else -1) for r in zip(*results, strict=True)
-            )
-            return (
-                multivariate_normal(mean, spread, prior_variance) if joint else normal(mean, spread)
-            )
+            dim = 0 if joint else -1
+            return Moments(*(self._stack(r, dim) for r in zip(*results, strict=True)))
 
     def _moments(self, x: Tensor, joint: bool, prior: bool) -> Moments:
         if prior:
