@@ -22,9 +22,9 @@ def network(inputs, outputs):
 
 
 class VAE(nn.Module):
-    def __init__(self, prior):
+    def __init__(self, prior, columns=64):
         super().__init__()
-        self.encoder, self.decoder = network(64, 2 * prior.dim), network(prior.dim, 64)
+        self.encoder, self.decoder = network(columns, 2 * prior.dim), network(prior.dim, columns)
         self.log_noise = nn.Parameter(torch.tensor(-1.5))
         self.prior = prior
 

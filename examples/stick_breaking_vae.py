@@ -42,7 +42,7 @@ print(f"loss {losses[0]:.0f} to {losses[-1]:.0f}; {used.min()} to {used.max()} s
 figure, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 3.5), layout="constrained")
 left.plot(losses, linewidth=0.7)
 left.set(xlabel="step", ylabel="−ELBO of a digit")
-middle.bar(range(STICKS + 1), used.bincount(minlength=STICKS + 1))
+middle.bar(range(STICKS + 1), used.bincount(minlength=STICKS + 1).numpy())
 middle.set(xlabel="sticks that hold 99% of a code", ylabel="digits")
 right.imshow(torch.cat([torch.cat(list(row.view(-1, 8, 8)), 1) for row in rows]), cmap="gray_r")
 right.set(xticks=[], yticks=[3.5, 11.5, 19.5], yticklabels=["data", "decoded", "prior draws"])

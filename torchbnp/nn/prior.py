@@ -70,7 +70,7 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
         group_concentration: float | None = None,
         discount: float = 0.0,
         memory: int | None = None,
-        moves_every: int | None = 512,
+        moves_every: int | None = 1024,
         distributed: bool = True,
         seed: int | None = None,
     ) -> None:

@@ -10,6 +10,7 @@ from torchbnp.nn.window import BATCHES
 
 STEP_EVERY = 32
 _WAIT_GROWTH = 4
+_UNSETTLED_WAIT = 512  # the longest after a search that changed the components
 _NOVEL_SHARE, _NOVELTY_GROWTH = 0.02, 4
 _MOVED_SHARE = 0.08  # of the weight, beyond what sampling moves
 _LEAST_GAP = 48  # calls from one search to one that is brought forward
@@ -60,8 +61,10 @@ class Schedule:
             self.last_change = self.calls
         return is_due
 
-    def searched(self, sizes: Tensor) -> None:
+    def searched(self, sizes: Tensor, has_changed: bool) -> None:
         self.sizes = sizes.cpu()
+        if has_changed:
+            self.wait = min(self.wait, _UNSETTLED_WAIT)
 
     def report(self, novelty: Tensor, sizes: Tensor) -> None:
         """Send for the share of rows that fit no component, and for the components' sizes.

@@ -105,10 +105,16 @@ class Tracker:
     def _search(self, generator: torch.Generator, ranks: Ranks) -> None:
         recent = Recent.join(ranks.gather(self.window.everything())).usable()
         if len(recent.batches):
+            before = self._names()
             self.mixture, self.components = ranks.from_first(
                 lambda: search(self.mixture, self.components, recent, generator)
             )
-            self.schedule.searched(self.mixture.sizes(self.components.table))
+            self.schedule.searched(
+                self.mixture.sizes(self.components.table), self._names() != before
+            )
+
+    def _names(self) -> set[int]:
+        return set() if self.components is None else set(self.components.ids.tolist())
 
     def follow_first_rank(self, ranks: Ranks) -> None:
         """Take the first process's state, all but its window, as its parameters are taken."""
