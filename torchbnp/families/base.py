@@ -1,11 +1,25 @@
 """What inference asks of a family."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+
+from torchbnp.inputs import Schema
+
+
+class Cells(NamedTuple):
+    """The law of each cell of ``N x D`` rows, given the observed cells of its row.
+
+    Only the entries of missing cells count. For a column of categories, ``values`` holds the most
+    probable code and ``probabilities``, by position, the ``N x L`` probability of each.
+    """
+
+    values: Tensor
+    variances: Tensor
+    probabilities: dict[int, Tensor]
 
 
 class Family(nn.Module, ABC):
@@ -14,10 +28,43 @@ class Family(nn.Module, ABC):
     Rows ``x`` are ``... x N x D`` in the user's units. Statistics are ``... x K x S`` in float64
     and add up over rows. A posterior is a distribution over the parameters of ``K`` components;
     that of zero statistics is the prior. Leading dimensions batch the proposals of a move.
-    Hyperparameters are buffers, which are replaced and never changed in place.
+    Hyperparameters are buffers, which are replaced and never changed in place. A missing cell is
+    NaN, and is marginalised.
+
+    Args:
+        *buffers: The names of the float64 buffers that :meth:`prepare` will set.
+
+    Attributes:
+        settings: The names of the plain attributes that a saved state holds.
+        expects_gaps: Whether rows with gaps have been admitted. Until then the family does not
+            look for any, which on a GPU would mean a wait.
     """
 
+    settings: ClassVar[tuple[str, ...]] = ()
     is_coarse = False
+    expects_gaps = False
+
+    def __init__(self, *buffers: str) -> None:
+        super().__init__()
+        for name in buffers:
+            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+
+    def bind(self, schema: Schema) -> None:
+        """Meet the columns of new training data, and refuse any that the family cannot model."""
+        for position in schema.labels:
+            raise TypeError(
+                schema.doubts.get(position)
+                or f"column {schema.key(position)!r} is categorical, but {type(self).__name__} "
+                "models numbers; leave the family out, or give it a Categorical in a Product"
+            )
+
+    def admit(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        """Raise ``ValueError`` if a value of ``N x D`` rows is outside the support."""
+        if has_gaps:
+            self.expects_gaps = True
+
+    def has_gaps(self, x: Tensor) -> bool:
+        return self.expects_gaps and bool(x.sum().isnan())
 
     @abstractmethod
     def prepare(self, x: Tensor, weights: Tensor | None) -> None:
@@ -59,7 +106,7 @@ class Family(nn.Module, ABC):
 
     @abstractmethod
     def log_evidence(self, posterior: Any) -> Tensor:
-        """The family's part of the ELBO after the conjugate update; ``...``."""
+        """The family's part of the ELBO after the conjugate update, less :meth:`log_base`; ``...``."""
 
     def evidence_gain(self, statistics: Tensor, removed: Tensor, added: Tensor) -> Tensor:
         """The change in evidence when some components of ``statistics`` are replaced.
@@ -68,7 +115,8 @@ class Family(nn.Module, ABC):
         components share parameters overrides this.
         """
         each = self.log_evidence(self.posterior(statistics[:, None]))
-        return self.log_evidence(self.posterior(added)) - each[removed].sum(-1)
+        gain = self.log_evidence(self.posterior(added)) - each[removed].sum(-1)
+        return gain + self.log_base(added) - self.log_base(statistics[removed])
 
     @abstractmethod
     def learn_prior(self, posterior: Any) -> None:
@@ -114,3 +162,41 @@ class Family(nn.Module, ABC):
     @abstractmethod
     def constrain(self, free: Tensor) -> Tensor:
         """The differentiable inverse of :meth:`unconstrain`."""
+
+    @abstractmethod
+    def moments(self, posterior: Any) -> tuple[Tensor, Tensor]:
+        """Each component's ``K x D`` means and variances, which are NaN for categories."""
+
+    def category_probabilities(self, posterior: Any) -> dict[int, Tensor]:
+        """For each column of categories, by position, the ``K x L`` probabilities."""
+        return {}
+
+    def estimates(self, posterior: Any, schema: Schema) -> dict[Any, Any]:
+        """The fitted parameters by name, in the user's units, each with ``K`` rows."""
+        return dict(zip(("means", "variances"), self.moments(posterior), strict=True))
+
+    def impute(self, posterior: Any, x: Tensor, shares: Tensor) -> Cells:
+        """The missing cells, given each row's ``N x K`` probabilities of the components.
+
+        This default is for columns that are independent within a component.
+        """
+        means, variances = self.moments(posterior)
+        centre = means.mean(0)
+        mean = shares @ (means - centre)
+        spread = shares @ (variances + (means - centre).square()) - mean.square()
+        return Cells(mean + centre, spread.clamp(min=0), {})
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.settings}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        for name in self.settings:
+            setattr(self, name, state[name])
+
+
+def mix_cells(means: Tensor, variances: Tensor, shares: Tensor) -> Cells:
+    """The cells of a mixture, from each component's ``K x N x D`` and the ``N x K`` shares."""
+    shares = shares.T[..., None]
+    mean = (shares * means).sum(0)
+    spread = (shares * (variances + (means - mean).square())).where(shares > 0, 0).sum(0)
+    return Cells(mean, spread, {})

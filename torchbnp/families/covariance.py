@@ -15,7 +15,13 @@ So the mathematics is written once, on *blocks* of that shape.
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
+
+from torchbnp.distributions.normal_wishart import pack_tril, unpack_tril
+
+_JITTER = 1e-12  # of each second moment, which outweighs the rounding error of its sum
+_TINY = 1e-30
 
 Kind = Literal["full", "tied", "diag", "spherical"]
 
@@ -38,13 +44,41 @@ class Layout:
 
     @property
     def width(self) -> int:
-        """The number of statistics of a component."""
-        return 1 + self.dim + self.dim * self.size
+        """The number of statistics of a component. The last is the entropy of its gaps."""
+        return 2 + self.dim + self.dim * self.size
 
     def unpack(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Views of each count (``1``), sum (``D``) and second moment (``D x D``, or ``D``)."""
-        count, first, second = statistics.split([1, self.dim, self.dim * self.size], -1)
+        count, first, second, _ = statistics.split([1, self.dim, self.dim * self.size, 1], -1)
         return count, first, second if self.is_diagonal else second.unflatten(-1, (self.dim, -1))
+
+    def add_rounding(self, statistics: Tensor, rounding: Tensor) -> Tensor:
+        """Add each column's ``rounding`` variance to its second moment, in place."""
+        count, _, second = self.unpack(statistics)
+        self.diagonal(second).mul_(1 + _JITTER).add_(count * rounding)
+        return statistics
+
+    def unconstrain(self, statistics: Tensor) -> Tensor:
+        """The log-count, the mean, and the covariance's Cholesky factor with a log-diagonal."""
+        count = statistics[:, :1].clamp(min=_TINY)
+        _, mean, second = self.unpack(statistics / count)
+        self.diagonal(second).mul_(1 + _JITTER / 10).add_(_TINY)
+        if self.is_diagonal:
+            spread = (second - mean.square()).log() / 2
+        else:
+            spread = pack_tril(torch.linalg.cholesky(second - mean[:, :, None] * mean[:, None]))
+        return torch.cat([count.log(), mean, spread], -1)
+
+    def constrain(self, free: Tensor) -> Tensor:
+        """The inverse of :meth:`unconstrain`, but for the entropy, which no posterior needs."""
+        mean, spread = free[:, 1 : 1 + self.dim], free[:, 1 + self.dim :]
+        if self.is_diagonal:
+            second = (2 * spread).exp() + mean.square()
+        else:
+            factor = torch.cat([unpack_tril(spread, self.dim), mean[..., None]], -1)
+            second = (factor @ factor.mT).flatten(1)
+        one = torch.ones_like(free[:, :1])
+        return free[:, :1].exp() * torch.cat([one, mean, second, 0 * one], -1)
 
     def diagonal(self, matrices: Tensor) -> Tensor:
         """A view of the ``D`` diagonal entries of each component's matrix."""

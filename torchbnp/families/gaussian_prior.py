@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchbnp.distributions.eager import is_eager
 from torchbnp.distributions.normal_wishart import NormalWishart, invert_tril
 from torchbnp.families.covariance import Layout
 from torchbnp.ops.gaussian import Units
@@ -100,7 +101,7 @@ class GaussianPrior(nn.Module):
         loc = first / mean_precision[..., None]
         prior_second = _square(self.scatter_tril) + pull.mT @ prior_loc
         prior_second.diagonal(0, -2, -1).mul_(1 + _JITTER)
-        scatter_tril = cholesky(second + prior_second - first.mT @ loc)
+        scatter_tril = cholesky(second + prior_second - first.mT @ loc, check=False)
         df = self.df + counts.sum(-1)
         return NormalWishart(loc, mean_precision, df, scatter_tril, validate_args=False)
 
@@ -207,8 +208,14 @@ class GaussianPrior(nn.Module):
         self.given, self.learns_df = dict(state["given"]), state["learns_df"]
 
 
-def cholesky(matrices: Tensor) -> Tensor:
-    return matrices.sqrt() if matrices.shape[-1] == 1 else torch.linalg.cholesky(matrices)
+def cholesky(matrices: Tensor, check: bool = True) -> Tensor:
+    """Without the ``check``, which waits for a GPU, a failure there gives NaN."""
+    if matrices.shape[-1] == 1:
+        return matrices.sqrt()
+    if check or (matrices.is_cpu and is_eager()):
+        return torch.linalg.cholesky(matrices)
+    factors, failures = torch.linalg.cholesky_ex(matrices)
+    return factors.where(failures[..., None, None] == 0, torch.nan)
 
 
 def _learnable(matrices: Tensor, rows: Tensor) -> Tensor:

@@ -1,0 +1,37 @@
+"""Components that emit counts."""
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, NegativeBinomial
+
+from torchbnp.distributions.log_gamma import LogGamma
+from torchbnp.families.base import Cells
+from torchbnp.families.gamma_family import GammaFamily
+from torchbnp.families.support import is_count, require_cells
+from torchbnp.inputs import Schema
+
+
+class Poisson(GammaFamily):
+    """``x_d ~ Poisson(λ_kd)``, independently in each column, with a learned Gamma prior."""
+
+    def admit(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        require_cells(x, schema, is_count, "Poisson needs whole counts of at least 0")
+        super().admit(x, schema, has_gaps)
+
+    def events_and_exposure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, torch.ones_like(x)
+
+    def log_base_measure(self, x: Tensor, observed: Tensor) -> Tensor:
+        return -(x + 1).lgamma().sum(-1)
+
+    def emission(self, rate: Tensor) -> Distribution:
+        return torch.distributions.Poisson(rate, validate_args=False)
+
+    def predictive(self, shape: Tensor, rate: Tensor) -> Distribution:
+        return NegativeBinomial(shape, logits=-rate.log(), validate_args=False)
+
+    def impute(self, posterior: LogGamma, x: Tensor, shares: Tensor) -> Cells:
+        """Adds the uncertainty of the rates to the variance."""
+        cells = super().impute(posterior, x, shares)
+        doubt = shares @ (posterior.expected_exp / posterior.rate)
+        return cells._replace(variances=cells.variances + doubt)
