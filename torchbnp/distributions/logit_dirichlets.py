@@ -39,7 +39,7 @@ class Segments(NamedTuple):
 @torch.inference_mode(False)
 def segments(sizes: tuple[int, ...], device: torch.device) -> Segments:
     lengths = torch.tensor(sizes)
-    starts, owners = lengths.cumsum(0) - lengths, lengths.repeat_interleave()
+    starts, owners = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
     later = (torch.arange(len(owners)) > starts[owners]).nonzero()[:, 0]
     return Segments(*(part.to(device) for part in (lengths, starts, owners, later)))
 

@@ -106,7 +106,7 @@ class Family(nn.Module, ABC):
 
     @abstractmethod
     def log_evidence(self, posterior: Any) -> Tensor:
-        """The family's part of the ELBO after the conjugate update, less :meth:`log_base`; ``...``."""
+        """The family's part of the ELBO after the update, less :meth:`log_base`; ``...``."""
 
     def evidence_gain(self, statistics: Tensor, removed: Tensor, added: Tensor) -> Tensor:
         """The change in evidence when some components of ``statistics`` are replaced.

@@ -42,7 +42,7 @@ def named_family(name: Any) -> Family:
 
 
 def family_for(x: Tensor, schema: Schema, has_gaps: bool) -> Family:
-    """Categories and booleans as such, and numbers as Gaussians or, if wide and unit, directions."""
+    """Categories and booleans as such; numbers as Gaussians or, if wide and unit, directions."""
     for reason in schema.doubts.values():
         raise TypeError(reason)
     others = {*schema.labels, *schema.booleans}

@@ -42,9 +42,9 @@ class VonMisesFisher(Family):
     """``x ~ vMF(μ_k, κ_k)`` on the unit sphere, with density ``∝ exp(κ μᵀx)``.
 
     The prior is ``μ ~ vMF(m, κ₀)`` about the data's mean direction, and ``log κ ~ N(a, 1)``. Both
-    ``a`` and ``κ₀`` are learned, the latter as if one more component stood at right angles to ``m``.
-    The posterior keeps ``μ`` and ``κ`` independent. The predictive is the vMF law that has the exact
-    predictive's mean. Missing cells lie on a smaller sphere, and are vMF on it.
+    ``a`` and ``κ₀`` are learned, the latter as if one more component stood at right angles to
+    ``m``. The posterior keeps ``μ`` and ``κ`` independent. The predictive is the vMF law that has
+    the exact predictive's mean. Missing cells lie on a smaller sphere, and are vMF on it.
 
     The statistics are the count, the sum of the rows, and the entropy of their gaps.
     """

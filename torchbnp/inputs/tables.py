@@ -148,7 +148,7 @@ def _describe(schema: Schema, parts: list[Column], titles: list[str]) -> Schema:
     for position, (column, title) in enumerate(zip(parts, titles, strict=True)):
         if isinstance(column, nw.Series) and column.dtype == nw.Boolean:
             booleans.append(position)
-        elif isinstance(column, nw.Series) and _is_categorical(column):
+        elif isinstance(column, nw.Series) and is_categorical(column):
             labels[position] = find_labels(declared_categories(column), keep_order=True)
         elif isinstance(column, np.ndarray) or column.dtype in (nw.String, nw.Object):
             cells = _cells(column)
@@ -171,7 +171,7 @@ def declared_categories(column: nw.Series[Any]) -> list[Any]:
     return column.cat.get_categories().to_list()
 
 
-def _is_categorical(column: nw.Series[Any]) -> bool:
+def is_categorical(column: nw.Series[Any]) -> bool:
     return isinstance(column.dtype, nw.Categorical | nw.Enum)
 
 
@@ -186,7 +186,7 @@ def _column_values(column: Column, name: str, labels: Sequence[Label] | None) ->
         dtype = column.dtype
         if isinstance(dtype, nw.Datetime) and dtype.time_zone is not None:
             column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        elif _is_categorical(column):
+        elif is_categorical(column):
             raise TypeError(f"{name} is categorical; drop it or encode it as numbers")
         elif dtype == nw.Boolean or dtype.is_integer():
             column = column.cast(nw.Float64)

@@ -11,20 +11,15 @@ from torch import Tensor, nn
 
 from torchbnp.allocations import Allocation
 from torchbnp.families import Family, Gaussian
+from torchbnp.families.choice import family_for, family_of_kind, kind_of, named_family
+from torchbnp.families.support import require_values
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.parameters import TableParameters
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.search import Components, Record
-from torchbnp.inputs import Columns, NotFittedError, as_table, as_weights
+from torchbnp.inputs import NotFittedError, Schema, as_weights, read_table
 from torchbnp.models.predictive import Predictive
 from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, stamp
-
-
-class Schema(NamedTuple):
-    """The columns of the data that a model was trained on."""
-
-    width: int
-    columns: Columns | None
 
 
 class _Kept(NamedTuple):
@@ -50,10 +45,11 @@ class MixtureModule(nn.Module):
     def __init__(self, allocation: Allocation, family: Family | str) -> None:
         super().__init__()
         self.allocation = allocation
+        self._chooses_family = family == "auto"
         if isinstance(family, Family):
             self.family = copy.deepcopy(family)
         else:
-            self.family = Gaussian("full" if family == "gaussian" else family)  # type: ignore[arg-type]
+            self.family = Gaussian() if self._chooses_family else named_family(family)
         self.table = TableParameters()
         self.dtype = torch.float64
         self.history: list[Record] = []
@@ -98,15 +94,24 @@ class MixtureModule(nn.Module):
 
     def _read(self, x: Any, sample_weight: Any = None) -> Rows:
         """Rows with the training data's columns, on the model's device."""
-        width, columns = self._require_fitted()
-        values = as_table(x, width=width, columns=columns).values.to(self.device)
-        return Rows(values, as_weights(sample_weight, values))
+        return read_rows(x, sample_weight, self._require_fitted(), self.family, self.device)
 
     def _read_new(self, x: Any, sample_weight: Any) -> tuple[Rows, Schema]:
         """Rows with any columns: on their own accelerator, or else on the model's device."""
-        values, columns = as_table(x)
+        values, schema, _ = read_table(x)
         values = values.to(self.device) if values.is_cpu else values
-        return Rows(values, as_weights(sample_weight, values)), Schema(values.shape[1], columns)
+        return Rows(values, as_weights(sample_weight, values)), schema
+
+    def _fresh(self, rows: Rows, schema: Schema) -> Mixture:
+        """A copy to train from nothing, whose family suits new rows and has admitted them."""
+        x, mixture = _counted_cells(rows), self._blank(rows.x.device)
+        if has_gaps := bool(rows.x.sum().isnan()):
+            require_values(x, schema)
+        if self._chooses_family:
+            mixture = Mixture(mixture.allocation, family_for(x, schema, has_gaps).to(x.device))
+        mixture.family.bind(schema)
+        mixture.family.admit(x, schema, has_gaps)
+        return mixture
 
     def _blank(self, device: torch.device) -> Mixture:
         """A copy to train, so that a failure leaves this model as it was."""
@@ -132,6 +137,8 @@ class MixtureModule(nn.Module):
         return stamp(
             self._saved_as,
             schema=self._schema and tuple(self._schema),
+            family=kind_of(self.family),
+            chooses_family=self._chooses_family,
             dtype=self.dtype,
             history=[tuple(record) for record in self.history],
             converged=self.converged,
@@ -140,6 +147,7 @@ class MixtureModule(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._schema = state["schema"] and Schema(*state["schema"])
+        self._chooses_family = state.get("chooses_family", False)
         self.history = [Record(*record) for record in state["history"]]
         self.dtype, self.converged = state["dtype"], state["converged"]
         self.stop_reason = state["stop_reason"]
@@ -147,8 +155,29 @@ class MixtureModule(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         given = {key for key in state if key.startswith(prefix)}
         if given:
-            check_stamp(state.get(f"{prefix}_extra_state"), self._saved_as)
-            if missing := set(self.state_dict(prefix=prefix)) - given:
+            header = check_stamp(state.get(f"{prefix}_extra_state"), self._saved_as)
+            family = family_of_kind(header.get("family", "gaussian"), self.family).to(self.device)
+            own = f"{prefix}family."
+            needed = {key for key in self.state_dict(prefix=prefix) if not key.startswith(own)}
+            if missing := needed.union(family.state_dict(prefix=own)) - given:
                 raise ValueError(f"this {self._saved_as} state lacks {sorted(missing)}")
+            self.family = family
             fit_buffers_to_state(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def read_rows(
+    x: Any, sample_weight: Any, schema: Schema, family: Family, device: torch.device
+) -> Rows:
+    """Rows with the columns of ``schema``, which ``family`` has admitted."""
+    values, _, has_gaps = read_table(x, schema=schema)
+    values = values.to(device)
+    rows = Rows(values, as_weights(sample_weight, values))
+    family.admit(_counted_cells(rows), schema, has_gaps)
+    return rows
+
+
+def _counted_cells(rows: Rows) -> Tensor:
+    """With gaps for the rows of weight zero, which may hold anything."""
+    x, weights = rows.x.detach(), rows.weights
+    return x if weights is None or weights.all() else x.where(weights[:, None] > 0, torch.nan)

@@ -22,8 +22,9 @@ class DPMixture(MixtureModel):
     Train it with :meth:`fit`, or give :meth:`model` and :meth:`guide` to Pyro's ``SVI``.
 
     Args:
-        family: A :class:`~torchbnp.families.Family`, or a kind of Gaussian covariance:
-            ``"full"``, ``"tied"``, ``"diag"`` or ``"spherical"``.
+        family: A :class:`~torchbnp.families.Family`; the name of one, such as ``"poisson"``; a kind
+            of Gaussian covariance, ``"full"``, ``"tied"``, ``"diag"`` or ``"spherical"``; or
+            ``"auto"``, which chooses by the data's columns.
         truncation: An upper limit on the number of components; none if left out.
         concentration: Larger values favour more components; learned if left out.
         discount: In [0, 1). A positive one makes this a Pitman–Yor mixture.
@@ -40,7 +41,7 @@ class DPMixture(MixtureModel):
 
     def __init__(
         self,
-        family: Family | str = "full",
+        family: Family | str = "auto",
         *,
         truncation: int | None = None,
         concentration: float | None = None,

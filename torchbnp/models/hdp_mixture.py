@@ -44,7 +44,7 @@ class HDPMixture(MixtureModel):
 
     def __init__(
         self,
-        family: Family | str = "full",
+        family: Family | str = "auto",
         *,
         truncation: int | None = None,
         concentration: float | None = None,

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchbnp.families import Cells
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.models.hierarchy import overlap_linkage
@@ -48,6 +49,25 @@ class Predictive:
             log_density = self.family.log_predictive(self.components, chunk.x)
             results.append(reduce(self.add_log_weights(log_density, chunk.groups)))
         return torch.cat(results)
+
+    def impute(self, rows: Rows) -> Cells:
+        """Every cell, in the rows' dtype. An observed one is itself, with no variance."""
+        x, gaps = rows.x, rows.x.isnan()
+        values, variances, probabilities = x.clone(), torch.zeros_like(x), {}
+        for column, table in self.family.category_probabilities(self.components).items():
+            codes = torch.arange(table.shape[1], device=x.device)
+            probabilities[column] = (x[:, column, None] == codes).to(x.dtype)
+            gaps[:, column] = probabilities[column].sum(1) == 0
+        step = rows_per_chunk(len(self.weights) * x.shape[1], x.device)
+        for index in gaps.any(1).nonzero()[:, 0].split(step) if gaps.any() else ():
+            part, holes = rows[index], gaps[index]
+            shares = self.map(part, lambda joint: joint.double().softmax(-1))
+            found = self.family.impute(self.components, part.x, shares)
+            values[index] = found.values.to(x).where(holes, part.x)
+            variances[index] = found.variances.to(x).where(holes, 0)
+            for column, table in found.probabilities.items():
+                probabilities[column][index[holes[:, column]]] = table[holes[:, column]].to(x)
+        return Cells(values, variances, probabilities)
 
     def add_log_weights(self, log_density: Tensor, places: Tensor | None) -> Tensor:
         """Add each row's log-weights to an ``N x K`` tensor, which may be overwritten."""

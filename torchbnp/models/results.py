@@ -3,10 +3,11 @@
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from torchbnp.families import Gaussian
+from torchbnp.families import FixedGaussian, Gaussian
 from torchbnp.inference.rows import Rows, make_generator
-from torchbnp.inputs import as_count
+from torchbnp.inputs import Columns, as_count
 from torchbnp.memory import require_memory
 from torchbnp.models.base import MixtureModule
 from torchbnp.models.hierarchy import cut
@@ -39,14 +40,17 @@ class MixtureResults(MixtureModule):
 
     @property
     def means(self) -> Tensor:
-        """``K x D``, in the user's units."""
-        predictive = self._predictive()
-        return self._gaussian().means(predictive.components)[predictive.shown].to(self.dtype)
+        """``K x D``, in the user's units; NaN in a column of categories."""
+        return self._shown(self.family.moments(self._predictive().components)[0])
 
     @property
     def covariances(self) -> Tensor:
         """``K x D x D`` for every kind of covariance: the inverses of the expected precisions."""
-        found = self._covariances()
+        components = self._predictive().components
+        if not isinstance(self.family, Gaussian | FixedGaussian):
+            kind = type(self.family).__name__
+            raise TypeError(f"{kind} components have no covariances; use variances or estimates")
+        found = self._shown(self.family.covariances(components))
         if found.ndim == 3:
             return found
         size = found.numel() * found.shape[1] * found.itemsize
@@ -55,8 +59,33 @@ class MixtureResults(MixtureModule):
 
     @property
     def variances(self) -> Tensor:
-        """The ``K x D`` diagonals of :attr:`covariances`."""
-        return self._gaussian().layout.diagonal(self._covariances())
+        """``K x D``: each column's variance within each component."""
+        return self._shown(self.family.moments(self._predictive().components)[1])
+
+    @property
+    def estimates(self) -> dict[Any, Any]:
+        """The family's own parameters by name, each with ``K`` rows."""
+        components = self._predictive().components
+        return self._shown(self.family.estimates(components, self._require_fitted()))
+
+    @property
+    def columns(self) -> Columns | None:
+        """The names of the training data's columns, if it had any."""
+        return self._require_fitted().columns
+
+    @property
+    def categories(self) -> dict[str | int, tuple[Any, ...]]:
+        """For each categorical or boolean column, the label of each code."""
+        schema = self._require_fitted()
+        known = dict.fromkeys(schema.booleans, (False, True)) | dict(schema.labels)
+        found = self.family.category_probabilities(self._predictive().components)
+        return {schema.key(n): known.get(n, tuple(range(p.shape[1]))) for n, p in found.items()}
+
+    @property
+    def category_probabilities(self) -> dict[str | int, Tensor]:
+        """For each column of :attr:`categories`, their ``K x L`` probabilities."""
+        found = self.family.category_probabilities(self._predictive().components)
+        return {self._require_fitted().key(n): self._shown(p) for n, p in found.items()}
 
     @property
     def concentration(self) -> float:
@@ -133,14 +162,10 @@ class MixtureResults(MixtureModule):
     def _places(self, groups: Any, rows: int) -> Tensor | None:
         return None if groups is None else self.allocation.locate(groups, rows, self.device)
 
-    def _covariances(self) -> Tensor:
-        predictive = self._predictive()
-        return self._gaussian().covariances(predictive.components)[predictive.shown].to(self.dtype)
+    def _shown(self, found: Any) -> Any:
+        """Of each tensor in ``found``, the rows of the components that users see."""
+        shown = self._predictive().shown
+        return tree_map_only(Tensor, lambda values: values[shown].to(self.dtype), found)
 
     def _clusters(self, num_clusters: int | None) -> Tensor | None:
         return None if num_clusters is None else self.join(num_clusters)
-
-    def _gaussian(self) -> Gaussian:
-        if not isinstance(self.family, Gaussian):
-            raise TypeError(f"{type(self.family).__name__} components have no means or covariances")
-        return self.family

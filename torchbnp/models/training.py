@@ -18,10 +18,10 @@ from torchbnp.inference.search import Components, Settings
 from torchbnp.inference.start import start
 from torchbnp.inputs import as_count
 from torchbnp.models.program import Program
-from torchbnp.models.results import MixtureResults
+from torchbnp.models.queries import MixtureQueries
 
 
-class MixtureModel(MixtureResults):
+class MixtureModel(MixtureQueries):
     """A mixture that trains, whatever its allocation."""
 
     def __init__(self, allocation: Allocation, family: Family | str, name: str) -> None:
@@ -71,7 +71,8 @@ class MixtureModel(MixtureResults):
         if len(rows) > 2 > rows.mass:
             message = f"sample_weight counts copies, and sums to only {rows.mass:.3g} rows"
             warnings.warn(f"{message}; scale it to a mean of 1", stacklevel=2)
-        mixture, generator = self._blank(rows.x.device), make_generator(seed, rows.x.device)
+        mixture = self._blank(rows.x.device) if is_warm else self._fresh(rows, schema)
+        generator = make_generator(seed, rows.x.device)
         rows = self._grouped(mixture, rows, groups, afresh=not is_warm)
         warm = self._widened(mixture) if is_warm else None
         with torch.inference_mode():
@@ -147,7 +148,7 @@ class MixtureModel(MixtureResults):
 
     def _start(self, x: Any, groups: Any, sample_weight: Any, total: int | None) -> None:
         rows, schema = self._read_new(x, sample_weight)
-        mixture, factor = self._blank(rows.x.device), _total(total, rows) / len(rows)
+        mixture, factor = self._fresh(rows, schema), _total(total, rows) / len(rows)
         rows = self._grouped(mixture, rows, groups, afresh=True)
         first = start(mixture, rows.detach().counted(), make_generator(None, rows.x.device))
         self._adopt(mixture, first.extrapolated(mixture, factor), rows, schema)

@@ -16,7 +16,7 @@ _LEAST_PIVOT = 1e-15  # of its diagonal entry; anything less is rounding error
 
 
 def marginal_forms(z: Tensor, means: Tensor, precisions: Tensor) -> tuple[Tensor, Tensor]:
-    batch, (count, dim) = torch.broadcast_shapes(z.shape[:-2], means.shape[:-2]), means.shape[-2:]
+    batch, count = torch.broadcast_shapes(z.shape[:-2], means.shape[:-2]), means.shape[-2]
     padded = torch.arange(count + -count % _LANES).clamp(max=count - 1)
     means, precisions = (
         _flat(part, batch, 2)[:, padded].unflatten(1, (-1, _LANES)).mT.contiguous()
