@@ -106,7 +106,7 @@ def test_a_family_is_not_shared_between_models(blobs):
     ("arguments", "message"),
     [
         ({"x": [[1, np.inf]]}, "infinite value in row 0, column 1"),
-        ({"x": [[1, 2], [np.nan, 3]]}, r"missing value \(NaN\) in row 1"),
+        ({"x": [[np.nan, 2], [np.nan, 3]]}, "column 0 is missing in every row"),
         ({"x": np.empty((0, 2))}, "empty"),
         ({"x": np.ones((2, 2, 2))}, "must have shape"),
         ({"x": [1e308, -1e308]}, "overflows"),
@@ -154,6 +154,6 @@ def test_use_before_fitting_is_refused():
 
 def test_work_too_large_for_memory_is_refused(blobs):
     with pytest.raises(MemoryError, match=r'GB.*family="diag"'):
-        DPMixture().fit(torch.randn(4, 300_000))
+        DPMixture("full").fit(torch.randn(4, 300_000))
     with pytest.raises(MemoryError, match="fewer at a time"):
         DPMixture().fit(blobs[0], seed=0).sample(10**13)

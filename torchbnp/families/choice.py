@@ -28,7 +28,7 @@ _NAMED: dict[str, type[Family]] = {
     "von_mises_fisher": VonMisesFisher,
     "linear_regression": LinearRegression,
 }
-_SAVED = {**_NAMED, "fixed_gaussian": FixedGaussian}
+_SAVED: dict[str, type[Family]] = {**_NAMED, "fixed_gaussian": FixedGaussian}
 
 
 def named_family(name: Any) -> Family:

@@ -36,13 +36,7 @@ class FixedGaussian(QuadraticFamily):
     def __init__(self, covariance: Any = 1.0) -> None:
         super().__init__("root", "whitener", "mean_precision")
         given = torch.as_tensor(covariance, dtype=torch.float64).detach().cpu().clone()
-        if given.ndim < 2:
-            is_valid = ((given > 0) & given.isfinite()).all()
-        else:
-            is_valid = given.ndim == 2 and given.shape == given.T.shape and given.isfinite().all()
-            is_valid = is_valid and torch.linalg.cholesky_ex(given).info == 0
-            is_valid = is_valid and torch.allclose(given, given.T, atol=1e-8 * given.abs().max())
-        if not is_valid:
+        if not _is_covariance(given):
             raise ValueError("covariance must be positive, or symmetric and positive definite")
         self.covariance = given
 
@@ -162,3 +156,12 @@ class FixedGaussian(QuadraticFamily):
 
     def _apply_matrix(self, matrix: Tensor, vectors: Tensor) -> Tensor:
         return vectors if self.is_diagonal else vectors @ matrix.T
+
+
+def _is_covariance(given: Tensor) -> bool:
+    if given.ndim < 2:
+        return bool(((given > 0) & given.isfinite()).all())
+    if given.shape != (len(given),) * 2 or not given.isfinite().all():
+        return False
+    is_symmetric = torch.allclose(given, given.T, atol=1e-8 * float(given.abs().max()))
+    return is_symmetric and not torch.linalg.cholesky_ex(given).info

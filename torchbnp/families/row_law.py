@@ -1,7 +1,7 @@
 """Pieces of a family's likelihood for Pyro, and of its sampler."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from pyro.distributions import TorchDistribution
 from pyro.ops.indexing import Vindex
 from torch import Tensor
 from torch.distributions import constraints
+
+from torchbnp.seeding import seeded
 
 
 class _RowsWithGaps(constraints.Constraint):
@@ -65,14 +67,7 @@ def select(parameters: Tensor, labels: Tensor | None, own_dims: int = 1) -> Tens
     return Vindex(parameters)[(..., labels) + (slice(None),) * own_dims]
 
 
-@contextmanager
-def drawing_from(generator: torch.Generator) -> Iterator[None]:
+def drawing_from(generator: torch.Generator) -> AbstractContextManager[None]:
     """Seed torch's samplers from ``generator``, and put the global generators back afterwards."""
     device = generator.device
-    seed = int(torch.randint(2**62, (), generator=generator, device=device))
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        yield
+    return seeded(int(torch.randint(2**62, (), generator=generator, device=device)), device)

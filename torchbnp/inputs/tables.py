@@ -106,6 +106,7 @@ def _read(
     """With nothing ``expected``, categories are found; otherwise only those expected pass."""
     frame, names = as_frame(data), None
     parts: list[Column] | None = None
+    shape: tuple[int, ...]
     if isinstance(frame, nw.DataFrame):
         labels = frame_labels(frame, name, expected and expected.columns)
         names = tuple(map(str, labels)) if _are_names(labels) else None

@@ -169,3 +169,8 @@ class MixtureResults(MixtureModule):
 
     def _clusters(self, num_clusters: int | None) -> Tensor | None:
         return None if num_clusters is None else self.join(num_clusters)
+
+    def _gaussian(self) -> Gaussian:
+        if not isinstance(self.family, Gaussian):
+            raise TypeError(f"this needs Gaussian components, not {type(self.family).__name__}")
+        return self.family
