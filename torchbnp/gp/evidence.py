@@ -57,6 +57,12 @@ def whiten(factor: Tensor, values: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, values[:, None], upper=False)[:, 0]
 
 
+def log_density(factor: Tensor, whitened: Tensor) -> Tensor:
+    """``log N(r | 0, L Lᵀ)``, from ``L⁻¹r``."""
+    constant = len(factor) * math.log(2 * math.pi)
+    return -0.5 * (whitened @ whitened + constant) - factor.diagonal().log().sum()
+
+
 def representer_weights(factor: Tensor, whitened: Tensor) -> Tensor:
     """``α = C⁻¹r``, from ``L⁻¹r``."""
     return torch.linalg.solve_triangular(factor.mT, whitened[:, None], upper=True)[:, 0]
@@ -111,8 +117,7 @@ class _LogEvidence(torch.autograd.Function):
         ctx.rows, ctx.is_inverted = rows, False
         ctx.save_for_backward(factor, alpha, *others)
         ctx.mark_non_differentiable(alpha)
-        constant = len(rows) * math.log(2 * math.pi)
-        return -0.5 * (whitened @ whitened + constant) - factor.diagonal().log().sum(), alpha
+        return log_density(factor, whitened), alpha
 
     @staticmethod
     @once_differentiable

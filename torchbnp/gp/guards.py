@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (float, int, str)  # not bool, which ``training`` is
+_PLAIN = frozenset((float, int, str))  # not bool, which ``training`` is
 
 
 @contextmanager
@@ -57,17 +57,6 @@ def differentiating_only(x: Tensor, root: nn.Module) -> Iterator[None]:
     finally:
         for parameter in frozen:
             parameter.requires_grad_()
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the generators that networks draw on, and put them back afterwards."""
-    devices = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(seed)
-        for each in devices:
-            torch.cuda.default_generators[each.index].manual_seed(seed)
-        yield
 
 
 class Fingerprint:

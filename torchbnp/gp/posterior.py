@@ -1,6 +1,8 @@
 """A process conditioned on data: one Cholesky factor, which serves every prediction."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,8 +15,10 @@ from torchbnp.gp.pairwise import is_pairwise, sliceable
 from torchbnp.gp.process import Moments, Process
 from torchbnp.gp.rows import Rows
 from torchbnp.memory import require_memory
-from torchbnp.ops.cholesky import cholesky_inverse_
+from torchbnp.ops.cholesky import cholesky_inverse_, whiten_rows_
 from torchbnp.ops.dispatch import rows_per_chunk
+
+_STRIP = 128
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,30 @@ class Posterior:
         if joint or (x.requires_grad and torch.is_grad_enabled()):
             work = f"Predicting {count:,} rows jointly or with gradients"
             require_memory(32 * size * count, x.device, work, "Pass fewer rows at once.")
-        return self._joint(x) if joint else self._marginals(x)
+        step = max(512, min(4096, rows_per_chunk(size, x.device)))
+        return self._joint(x) if joint else Moments(*_in_chunks(self._marginals, x, step))
+
+    def mean(self, x: Tensor) -> Tensor:
+        """``m(x) + K(x, X) α`` alone, which takes ``O(N)`` for each input and not ``O(N²)``."""
+        if not self.is_pairwise or (x.requires_grad and torch.is_grad_enabled()):
+            return self.moments(x, joint=False).mean
+
+        def of_chunk(x: Tensor) -> tuple[Tensor]:
+            cross = cross_covariance(self.process.rows(x, self.origin), self.rows)
+            return (self.process.mean(x).addmv(cross, self.alpha),)
+
+        return _in_chunks(of_chunk, x, max(64, rows_per_chunk(8 * len(self.factor), x.device)))[0]
+
+    @cached_property
+    def alpha(self) -> Tensor:
+        """``α = C⁻¹(y − m(X))``."""
+        return representer_weights(self.factor, self.whitened)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each target's mean ``yᵢ − αᵢ/C⁻¹ᵢᵢ`` and variance ``1/C⁻¹ᵢᵢ``, given all the others."""
         require_matrices(1, len(self.factor), self.factor.device)
         variance = 1 / cholesky_inverse_(self.factor.clone()).diagonal()
-        return self.data.y - representer_weights(self.factor, self.whitened) * variance, variance
+        return self.data.y - self.alpha * variance, variance
 
     @torch.no_grad()
     def extended(self, more: Data) -> "Posterior":
@@ -81,22 +102,17 @@ class Posterior:
         return replace(self, data=data, rows=rows, factor=factor, whitened=whitened)
 
     def _marginals(self, x: Tensor) -> Moments:
-        step = max(512, min(4096, rows_per_chunk(len(self.factor), x.device)))
-        mean, variance, prior = (x.new_empty(len(x)) for _ in range(3))
-        for start in range(0, len(x), step):
-            chunk = slice(start, start + step)
-            mean[chunk], rows, explained = self._project(x[chunk])
-            prior[chunk] = before = rows.variance()
-            after = before - torch.linalg.vector_norm(explained, dim=1).square()
-            variance[chunk] = after.maximum(EPSILON * before)
-        return Moments(mean, variance, prior)
+        mean, rows, explained = self._project(x)
+        prior = rows.variance()
+        variance = prior - torch.linalg.vector_norm(explained, dim=1).square()
+        return Moments(mean, variance.maximum(EPSILON * prior), prior)
 
     def _joint(self, x: Tensor) -> Moments:
         *shape, width = x.shape
         mean, rows, explained = self._project(x.reshape(-1, width))
         rows = rows.map(lambda tensor: tensor.unflatten(0, shape))
         explained = explained.unflatten(0, shape)
-        covariance = rows.covariance(rows) - explained @ explained.mT
+        covariance = rows.covariance(rows) - _inner_products(explained)
         return Moments(mean.reshape(shape), covariance, rows.variance())
 
     def _project(self, x: Tensor) -> tuple[Tensor, Rows, Tensor]:
@@ -108,5 +124,33 @@ class Posterior:
             together = sliceable(self.process.rows(torch.cat([self.data.x, x]), self.origin))
             given, rows = Posterior.of(self.process, self.data, together[:size]), together[size:]
         cross = cross_covariance(rows, given.rows)
-        explained = torch.linalg.solve_triangular(given.factor, cross.mT, upper=False).mT
+        explained = whiten_rows_(given.factor, cross)
         return self.process.mean(x) + explained @ given.whitened, rows, explained
+
+
+def _in_chunks(
+    work: Callable[[Tensor], Sequence[Tensor]], x: Tensor, step: int
+) -> Sequence[Tensor]:
+    """The vectors that ``work`` gives for all of ``x``, from ``step`` rows at a time."""
+    first = work(x[:step])
+    if len(x) <= step:
+        return first
+    results = [x.new_empty(len(x)) for _ in first]
+    for start in range(0, len(x), step):
+        parts = work(x[start : start + step]) if start else first
+        for result, part in zip(results, parts, strict=True):
+            result[start : start + step] = part
+    return results
+
+
+def _inner_products(rows: Tensor) -> Tensor:
+    """``V Vᵀ``. Torch has no symmetric product, so a large one is built from one triangle."""
+    size = rows.shape[-2]
+    if rows.ndim > 2 or rows.requires_grad or not rows.is_cpu or size <= 2 * _STRIP:
+        return rows @ rows.mT
+    products = rows.new_empty(size, size)
+    for start in range(0, size, _STRIP):
+        stop = start + _STRIP
+        products[start:stop, :stop] = strip = rows[start:stop] @ rows[:stop].mT
+        products[:start, start:stop] = strip[:, :start].mT
+    return products

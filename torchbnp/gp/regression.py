@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal, Normal
 
 from torchbnp.gp.data import Data, read_noise, read_outputs
-from torchbnp.gp.evidence import Evidence
+from torchbnp.gp.evidence import Evidence, log_density
 from torchbnp.gp.guards import differentiating_only, in_mode, undone_on_failure
 from torchbnp.gp.model import GPState
 from torchbnp.gp.noise import KnownNoise
@@ -138,7 +138,7 @@ class GPRegression(GPState):
         with differentiating_only(inputs, self):
             for gp in self._each:
                 with gp._conditioned() as posterior:
-                    means.append(posterior.moments(inputs, joint=False).mean)
+                    means.append(posterior.mean(inputs))
             return self._stack(means, dim=-1)
 
     def prior(self, x: Any, *, noise: bool = False, joint: bool = False) -> Any:
@@ -176,6 +176,8 @@ class GPRegression(GPState):
         """
         if (x is None) != (y is None):
             raise ValueError("pass both x and y, or neither")
+        if x is None and not torch.is_grad_enabled():  # the kept factor serves
+            return torch.stack([log_density(p.factor, p.whitened) for p in self._factorize()]).sum()
         if x is None:
             outputs = [gp._data for gp in self._each]
         else:

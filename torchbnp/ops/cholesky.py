@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 LEAST_FUSED_ROWS = 100  # below this, a whole GP fit takes less time than loading Numba does
+_LEAST_WHITENED = 16  # fewer rows would leave most of a panel empty
 _MOST_FUSED_THREADS = 4  # the fused form has a serial part that grows with the threads
 
 
@@ -26,6 +27,15 @@ def cholesky_inverse_(factor: Tensor) -> Tensor:
         return plain_cholesky_inverse_(factor)
     fused.invert(factor)
     return factor
+
+
+def whiten_rows_(factor: Tensor, rows: Tensor) -> Tensor:
+    """``L⁻¹v`` for each of ``M x N`` rows, which are overwritten unless they carry a gradient."""
+    suits = len(rows) >= _LEAST_WHITENED and rows.is_contiguous() and not rows.requires_grad
+    if not suits or (fused := _fused(factor)) is None:
+        return torch.linalg.solve_triangular(factor, rows.mT, upper=False).mT
+    fused.whiten(factor, rows)
+    return rows
 
 
 def plain_cholesky_(matrix: Tensor) -> bool:

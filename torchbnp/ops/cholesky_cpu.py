@@ -35,6 +35,11 @@ def invert(factor: Tensor) -> None:
     run_parallel(_invert, factor.numpy(), _panels(factor))
 
 
+def whiten(factor: Tensor, rows: Tensor) -> None:
+    """As ``whiten_rows_``."""
+    run_parallel(_whiten, factor.numpy(), rows.numpy(), _panels(factor))
+
+
 def _panels(matrix: Tensor) -> Array:
     return matrix.new_empty(torch.get_num_threads(), len(matrix), _LANES).numpy()  # aligned
 
@@ -64,6 +69,25 @@ def _invert(threads: int, matrix: Array, panels: Array) -> None:
     for start in range(0, len(matrix), threads * _LANES):
         _on_each_panel(np.int64(_SOLVE), matrix, panels, start)
         _on_each_panel(np.int64(_STORE), matrix, panels, start)
+
+
+@njit(cache=True, parallel=True)
+def _whiten(threads: int, factor: Array, rows: Array, panels: Array) -> None:
+    if threads == 1:
+        _whiten_part(np.int64(0), threads, factor, rows, panels[0])
+    else:
+        for part in prange(threads):
+            _whiten_part(np.int64(part), threads, factor, rows, panels[part])
+
+
+@_inner
+def _whiten_part(part: Any, parts: int, factor: Array, rows: Array, panel: Array) -> None:
+    for first in range(part * _LANES, len(rows), parts * _LANES):
+        for k in range(len(factor)):
+            for lane in range(_LANES):
+                panel[k, lane] = rows[np.uint64(first + lane), k] if first + lane < len(rows) else 0
+        _substitute(factor, panel, 0, len(factor), True)
+        _write_rows(rows, panel, first, 0, len(factor))
 
 
 @njit(cache=True, parallel=True)
