@@ -83,6 +83,17 @@ def test_an_ellipse_holds_its_share_of_the_component(mixture, ax):
         np.testing.assert_allclose(stats.chi2(2).cdf(squares), 0.8)
 
 
+def test_a_mixed_table_with_gaps_is_drawn_by_its_numbers(ax):
+    frame = FRAME.assign(kind=np.array(["a", "b"])[LABELS]).iloc[:, ::-1].mask(np.eye(200, 4) > 0)
+    model = DPMixture().fit(frame, seed=0)
+    assert len(plot.clusters(model, frame, ax=ax).patches) == 2
+    assert ax.get_xlabel() == "$5 to $9"
+    grid, curve = plot.density(model, frame, column="noise").lines[0].get_data()
+    assert np.trapezoid(curve, grid) == pytest.approx(1, abs=0.01)
+    with pytest.raises(ValueError, match="'kind' holds categories"):
+        plot.clusters(model, columns=["kind", "noise"])
+
+
 def test_a_latent_prior_is_drawn_like_a_mixture(ax, device):
     prior, z = DPMixturePrior(2, seed=0).to(device), torch.tensor(X, device=device)
     prior.update(z, moves=True)
@@ -126,7 +137,7 @@ def test_a_gps_band_is_its_interval_at_dates_too(ax):
 def test_wrong_arguments_are_named(mixture, regression, ax):
     for draw, error, message in [
         (lambda: plot.clusters(DPMixture()), NotFittedError, "call fit"),
-        (lambda: plot.clusters(mixture, columns=["noise", "size"]), ValueError, "not 'size'"),
+        (lambda: plot.clusters(mixture, columns=["noise", "size"]), ValueError, "no column 'size'"),
         (lambda: plot.clusters(mixture, columns=[0]), ValueError, "two names"),
         (lambda: plot.density(mixture, level=95), ValueError, "between 0 and 1"),
         (lambda: plot.density(mixture, group="a"), ValueError, "no group 'a'"),

@@ -10,6 +10,7 @@ from gpytorch import kernels, means
 from tests.gp.gp_reference import wave
 from tests.planted import planted
 from torchbnp import DPMixture, GPRegression, HDPMixture
+from torchbnp.families import LinearRegression
 from torchbnp.inputs import NotFittedError
 from torchbnp.models.summaries import summarize_mixture
 from torchbnp.summary import Estimate, Share, Summary
@@ -47,6 +48,18 @@ def test_a_mixtures_table_shows_the_columns_that_differ(grouped):
     assert not grouped or list(table["groups"]) == [1, 1]
     np.testing.assert_allclose(table["weight"], model.weights)
     np.testing.assert_allclose(table[["g", "weight "]], model.means[:, 6:])
+
+
+def test_categories_and_regressions_show_their_own_parameters():
+    x, labels = planted([60, 40], 1)
+    frame = pd.DataFrame({"size": x[:, 0], "kind": np.array(["a", "b"])[labels]})
+    table = summarize_mixture(DPMixture().fit(frame, seed=0)).table
+    assert [cell[0] for cell in table["kind"]] == ["a", "b"]
+
+    inputs = np.linspace(1, 2, 100)
+    y = np.where(labels, -3, 2) * inputs + 0.01 * np.random.default_rng(0).normal(size=100)
+    model = DPMixture(LinearRegression()).fit(np.column_stack([inputs, y]), seed=0)
+    np.testing.assert_allclose(summarize_mixture(model).table["slope of x0"], [2, -3], atol=0.1)
 
 
 def test_a_gps_table_is_in_the_users_units():

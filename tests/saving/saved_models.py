@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gpytorch import kernels, means, priors
 
-from torchbnp import DPMixture, GPRegression, HDPMixture
+from torchbnp import DPMixture, GPRegression, HDPMixture, families
 from torchbnp.nn import DensityHead, DPMixturePrior, StickBreaking
 
 # No generator, whose stream may change: the files of earlier versions are asked about these rows.
@@ -15,6 +15,12 @@ STEPS = np.arange(48)
 X = np.column_stack([np.sin(STEPS * 1.7), np.cos(STEPS * 2.9)]) + 9.0 * (STEPS[:, None] % 2)
 Y = np.sin(X[:, 0]) + 0.1 * np.sin(STEPS * 5.3)
 Z = torch.tensor(X)
+ANGLES = np.sin(STEPS * 0.7) / 4 + STEPS % 2 * 2
+CELLS = np.column_stack(
+    [X, STEPS % 2, STEPS % 5, STEPS % 3, STEPS % 4 + 1, np.cos(ANGLES), np.sin(ANGLES), X, Y]
+).astype(object)
+MIXED = np.column_stack([CELLS, np.array(["a", "b"], object)[STEPS % 2]])
+MIXED[3, 0] = MIXED[4, -1] = None
 GROUPS = [(f"site {n % 2}", n % 3) for n in range(48)]
 
 
@@ -34,6 +40,22 @@ def regression(*arguments, y=Y):
         lambda: GPRegression(*(make() for make in arguments)).fit(X[:16], y[:16], max_steps=5),
         lambda model: (model.predict(X).mean, model.predict(X).stddev),
         lambda model: model.update(X[16:], y[16:]),
+    )
+
+
+def product():
+    """Every built-in family."""
+    return families.Product(
+        {
+            (0, 1): families.Gaussian(),
+            2: families.Bernoulli(),
+            3: families.Poisson(),
+            (4, 5): families.Multinomial(),
+            (6, 7): families.VonMisesFisher(),
+            8: families.FixedGaussian(2.0),
+            (9, 10): families.LinearRegression(),
+            11: families.Categorical(),
+        }
     )
 
 
@@ -76,6 +98,11 @@ MODELS = {
         lambda: DPMixture(name="cells").fit(X, seed=0),
         lambda model: (model.log_prob(X), model.predict(X), model.component_ids),
         lambda model: model.fit(X[8:] + 0.5, seed=0, warm_start=True),
+    ),
+    "DPMixture-product": Case(
+        lambda: DPMixture(product()).fit(MIXED, seed=0),
+        lambda model: (model.log_prob(MIXED), model.impute(MIXED).values),
+        lambda model: model.fit(MIXED[8:], seed=0, warm_start=True),
     ),
     "HDPMixture": Case(
         lambda: HDPMixture("diag").fit(X, GROUPS, seed=0),

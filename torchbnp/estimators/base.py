@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
+from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Adapter(BaseEstimator):
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
         return self.model_
 
-    def _checked(self, X: Any, **rules: Any) -> Any:
+    def _checked(self, X: Any) -> Any:
         """New rows by scikit-learn's rules. The model's own checks suffice for a plain array."""
         is_plain = type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2
         if (
@@ -40,7 +40,19 @@ class Adapter(BaseEstimator):
             and not hasattr(self, "feature_names_in_")
         ):
             return X
-        return validate_data(self, X, dtype=FLOATS, reset=False, **rules)
+        return self._validated(X, reset=False)
+
+    def _validated(self, X: Any, reset: bool) -> Any:
+        takes = get_tags(self).input_tags
+        return validate_data(
+            self,
+            X,
+            reset=reset,
+            dtype=FLOATS,
+            accept_sparse=takes.sparse and "csr",
+            ensure_all_finite="allow-nan" if takes.allow_nan else True,
+            ensure_non_negative=takes.positive_only,
+        )
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:

@@ -5,9 +5,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import DensityMixin
-from sklearn.utils.validation import _check_sample_weight, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import _check_sample_weight
 
-from torchbnp.estimators.base import FLOATS, Adapter, Array, seed_of, to_numpy
+from torchbnp.estimators.base import Adapter, Array, seed_of, to_numpy
 from torchbnp.families import Gaussian
 from torchbnp.inference.search import Settings
 from torchbnp.inputs import as_count
@@ -15,7 +16,7 @@ from torchbnp.models.dp_mixture import DPMixture
 
 
 class DPGaussianMixture(DensityMixin, Adapter):
-    """A Gaussian mixture that finds its own number of components.
+    """A Gaussian mixture that finds its own number of components. Cells may be NaN.
 
     Args:
         n_components: An upper limit on the components; none if left out.
@@ -81,7 +82,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
         goes_on = self.warm_start and self.__sklearn_is_fitted__()
         with self._undone_on_failure():
             model = self.model_ if goes_on else self._new_model()
-            rows = validate_data(self, X, dtype=FLOATS, reset=not goes_on)
+            rows = self._validated(X, reset=not goes_on)
             self.model_ = model.fit(
                 rows,
                 sample_weight=_weights(sample_weight, rows),
@@ -182,6 +183,11 @@ class DPGaussianMixture(DensityMixin, Adapter):
     def lower_bound_(self) -> float:
         """The last of ``lower_bounds_``."""
         return next(reversed(self.lower_bounds_), -np.inf)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     @property
     def _is_diagonal(self) -> bool:

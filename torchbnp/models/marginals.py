@@ -1,43 +1,58 @@
 """A fitted mixture, one or two columns at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Gamma, Normal, StudentT
 from torch.nn.functional import pad
 
-from torchbnp.inputs import Columns, as_table
+from torchbnp.families import Family, Gaussian, Product
+from torchbnp.inference.rows import make_generator
+from torchbnp.inputs import Schema, as_table
 from torchbnp.models.base import MixtureModule
 from torchbnp.seeding import seeded
 
 _DRAWS = 400
 
 
-class Spread(NamedTuple):
-    """The components' ``K`` weights, and their ``K x D`` means and variances."""
-
-    weights: Tensor
-    means: Tensor
-    variances: Tensor
-
-    def telling_columns(self, count: int) -> list[int]:
-        """The columns whose means differ most between components, for their spread within them."""
-        weights, means, variances = (field.double() for field in self)
-        between = weights @ (means - weights @ means).square()
-        ratios = (between / (weights @ variances)).nan_to_num(-1.0)
-        return sorted(ratios.argsort(descending=True, stable=True)[:count].tolist())
+def schema_of(model: Any) -> Schema:
+    """The columns of a mixture, or of a ``DPMixturePrior``."""
+    return model._require_fitted() if isinstance(model, MixtureModule) else Schema(model.dim)
 
 
-def spread(model: Any) -> Spread:
-    if hasattr(type(model), "variances"):
-        return Spread(model.weights, model.means, model.variances)
-    return Spread(model.weights, model.means, model.covariances.diagonal(0, -2, -1))
+def telling_columns(model: Any, count: int, categories: bool = False) -> list[int]:
+    """The columns that vary most between components, for their variance within them."""
+    schema, weights = schema_of(model), model.weights.double()
+
+    def between(means: Tensor) -> Tensor:
+        return weights @ (means.double() - weights @ means.double()).square()
+
+    variances = (
+        model.variances if isinstance(model, MixtureModule) else model.covariances.diagonal(0, 1, 2)
+    )
+    ratios = (between(model.means) / (weights @ variances.double())).nan_to_num(0.0)
+    for key, shares in getattr(model, "category_probabilities", {}).items():
+        within = weights @ (shares * (1 - shares)).double()
+        ratios[schema.position(key)] = between(shares).sum() / within.sum() if categories else -1
+    order = ratios.nan_to_num(0.0).argsort(descending=True, stable=True)[:count]
+    return sorted(order[ratios[order] >= 0].tolist())
 
 
-def columns_of(model: Any) -> tuple[int, Columns | None]:
-    """The number and names of the columns of a mixture, or of a ``DPMixturePrior``."""
-    return model._require_fitted()[:2] if isinstance(model, MixtureModule) else (model.dim, None)
+@torch.no_grad()
+def pair_covariances(model: Any, pair: list[int]) -> Tensor:
+    """``K x 2 x 2``. Outside Gaussian components, it is estimated from fixed draws."""
+    if not hasattr(model, "family"):
+        return model.covariances[:, pair][:, :, pair]
+    (family, posterior, first), (other, _, second) = (_part(model, column) for column in pair)
+    shown, own = model._predictive().shown, [first, second]
+    if family is not other or (isinstance(family, Gaussian) and family.layout.is_diagonal):
+        return model.variances[:, pair].diag_embed()
+    if isinstance(family, Gaussian):
+        return family.covariances(posterior)[:, own][:, :, own][shown]
+    generator = make_generator(0, model.device)
+    draws = (family.sample_predictive(posterior, k.repeat(10 * _DRAWS), generator) for k in shown)
+    return torch.stack([rows[:, own].T.cov() for rows in draws])
 
 
 def read_rows(model: Any, x: Any) -> Tensor:
@@ -53,7 +68,11 @@ def column_density(model: Any, column: int, points: Tensor, group: Any) -> tuple
     Under a Normal–Wishart, a column's precision ``τ`` is ``Gamma((ν − d + 1)/2, Ψ_jj/2)`` and its
     mean is ``N(m_j, 1/(κ τ))``. The draws are the same in every call.
     """
-    family, posterior = model._gaussian(), model._predictive().components
+    family, posterior, column = _part(model, column)
+    if not isinstance(family, Gaussian):
+        raise TypeError(
+            f"a density with bands needs a Gaussian column, not {type(family).__name__}"
+        )
     centres, df = family.means(posterior)[:, column], posterior.df[:, 0]
     variances = family.layout.diagonal(family.covariances(posterior))[:, column]
     scatter = (df * variances)[: len(df)]  # tied components share one
@@ -84,3 +103,13 @@ def _weights(model: Any, group: Any) -> tuple[Tensor, Tensor]:
     counts = pad(counts, (0, 0, 0, len(predictive.weights) - len(counts)))
     logs = [model.allocation.sample_log_weights("", counts)[place] for _ in range(_DRAWS)]
     return predictive.place_weights[place], torch.stack(logs).exp()
+
+
+def _part(model: MixtureModule, column: int) -> tuple[Family, Any, int]:
+    """The family that emits a column, its posterior, and the column's position in it."""
+    family, posterior = model.family, model._predictive().components
+    while isinstance(family, Product):
+        n = next(n for n, own in enumerate(family.positions) if column in own)
+        column = family.positions[n].index(column)
+        family, posterior = family.families[n], posterior.parts[n]
+    return family, posterior, column

@@ -1,6 +1,5 @@
 """What every figure shares: its axes, its colours, and users' words kept as text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -10,7 +9,7 @@ import torch
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from torchbnp.inputs import Columns
+from torchbnp.inputs import Schema
 
 Array = NDArray[Any]
 
@@ -54,15 +53,5 @@ def percent(level: float) -> str:
     return f"{100 * level:g}%"
 
 
-def place_of(column: int | str, width: int, names: Columns | None) -> int:
-    """A column's position, from its name or position."""
-    if isinstance(column, str) and names is not None and column in names:
-        return names.index(column)
-    if isinstance(column, int | np.integer) and -width <= column < width:
-        return int(column) % width
-    known = f"a position below {width}" + (f" or one of {list(names)}" if names else "")
-    raise ValueError(f"a column must be {known}, not {column!r}")
-
-
-def name_of(place: int, width: int, names: Sequence[str] | None) -> str:
-    return names[place] if names else f"x{place}" if width > 1 else "x"
+def name_of(schema: Schema, place: int) -> str:
+    return schema.columns[place] if schema.columns else f"x{place}" if schema.width > 1 else "x"

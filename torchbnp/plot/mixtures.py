@@ -10,7 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Polygon
 from matplotlib.patheffects import withStroke
 
-from torchbnp.models.marginals import column_density, columns_of, read_rows, spread
+from torchbnp.models.marginals import (
+    column_density,
+    pair_covariances,
+    read_rows,
+    schema_of,
+    telling_columns,
+)
 from torchbnp.plot.canvas import (
     GREY,
     PLAIN,
@@ -22,7 +28,6 @@ from torchbnp.plot.canvas import (
     interval,
     name_of,
     percent,
-    place_of,
 )
 
 _MOST_POINTS = 50_000
@@ -41,7 +46,7 @@ def clusters(
     """Each component's ellipse and number, over rows in the colour of their component.
 
     Args:
-        model: A fitted mixture of Gaussians, or a ``DPMixturePrior``.
+        model: A fitted mixture, or a ``DPMixturePrior``.
         x: Rows with all of the model's columns. Of more than 50,000, a random 50,000 are drawn.
         groups: The rows' groups, for an ``HDPMixture``.
         columns: Two names or positions; by default, those that best tell the components apart.
@@ -49,16 +54,11 @@ def clusters(
         level: The share of a component that its ellipse holds.
         ax: Where to draw.
     """
-    width, names = columns_of(model)
-    found = spread(model)
-    if width < 2:
-        raise ValueError("this model has one column; draw it with torchbnp.plot.density")
     if columns is not None and (isinstance(columns, str) or len(columns) != 2):
         raise ValueError(f"columns must be two names or positions, not {columns!r}")
-    chosen = found.telling_columns(2) if columns is None else columns
-    pair = [place_of(column, width, names) for column in chosen]
+    schema, pair = schema_of(model), _numeric_columns(model, columns, 2)
     radius = math.sqrt(-2 * math.log1p(-check_level(level)))
-    covariances = array(model.covariances[:, pair][:, :, pair])
+    covariances = array(pair_covariances(model, pair))
     own = range(len(covariances)) if num_clusters is None else model.join(num_clusters).tolist()
 
     if x is not None:
@@ -71,13 +71,13 @@ def clusters(
         ax.scatter(across, up, size, colours(labels[shown]), alpha=0.7, lw=0, rasterized=True)
     ax = axes(ax)
     halo = [withStroke(linewidth=2.5, foreground="white")]
-    for k, centre, covariance in zip(own, array(found.means[:, pair]), covariances, strict=True):
+    for k, centre, covariance in zip(own, array(model.means[:, pair]), covariances, strict=True):
         outline = centre + radius * _unit_ellipse(covariance)
         ax.add_patch(Polygon(outline, ec=colours(k), fc=(*colours(k)[:3], 0.08), lw=1.3))
         ax.annotate(str(k), centre, ha="center", va="center", weight="bold", path_effects=halo)
     ax.autoscale_view()
-    ax.set_xlabel(name_of(pair[0], width, names), **PLAIN)
-    ax.set_ylabel(name_of(pair[1], width, names), **PLAIN)
+    ax.set_xlabel(name_of(schema, pair[0]), **PLAIN)
+    ax.set_ylabel(name_of(schema, pair[1]), **PLAIN)
     return ax
 
 
@@ -97,7 +97,7 @@ def density(
     assignments as known, so the band is too narrow where components overlap.
 
     Args:
-        model: A fitted mixture of Gaussians.
+        model: A fitted mixture, in which the column is Gaussian.
         x: Rows with all of the model's columns.
         column: A name or position; by default, the one that best tells the components apart.
         group: One of an ``HDPMixture``'s ``group_labels``; by default, a new group.
@@ -105,11 +105,9 @@ def density(
         level: The band's probability.
         ax: Where to draw.
     """
-    width, names = columns_of(model)
-    found = spread(model)
-    place = place_of(found.telling_columns(1)[0] if column is None else column, width, names)
+    [place] = _numeric_columns(model, None if column is None else [column], 1)
     if points is None:
-        centres, deviations = array(found.means[:, place]), array(found.variances[:, place]) ** 0.5
+        centres, deviations = array(model.means[:, place]), array(model.variances[:, place]) ** 0.5
         around = centres[:, None] + deviations[:, None] * np.linspace(-4, 4, 49)
         points = np.append(around, np.linspace(around.min(), around.max(), 300))
     grid = np.unique(array(points))
@@ -125,10 +123,23 @@ def density(
         ax.stairs(heights, edges, fill=True, color=GREY, alpha=0.6, label="rows")
     ax.fill_between(grid, *band, color="C0", alpha=0.3, lw=0, label=f"{percent(level)} band")
     ax.plot(grid, array(mean), color="C0", label="predictive")
-    ax.set_xlabel(name_of(place, width, names), **PLAIN)
+    ax.set_xlabel(name_of(schema_of(model), place), **PLAIN)
     ax.set(ylabel="density", ylim=(0, None))
     ax.legend()
     return ax
+
+
+def _numeric_columns(model: Any, chosen: Sequence[int | str] | None, count: int) -> list[int]:
+    schema = schema_of(model)
+    places = telling_columns(model, count) if chosen is None else list(map(schema.position, chosen))
+    if len(places) < count:
+        raise ValueError(
+            f"this figure takes {count} column(s) of numbers; the model has {len(places)}"
+        )
+    for place in places:
+        if model.means[:, place].isnan().any():
+            raise ValueError(f"column {schema.key(place)!r} holds categories; choose numbers")
+    return places
 
 
 def _unit_ellipse(covariance: Array) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 
-from torchbnp.inputs import as_table
-from torchbnp.plot.canvas import PLAIN, Array, array, axes, check_level, name_of, percent, place_of
+from torchbnp.inputs import Schema, as_table
+from torchbnp.plot.canvas import PLAIN, Array, array, axes, check_level, name_of, percent
 
 
 @torch.no_grad()
@@ -43,7 +43,8 @@ def gp(
         raise ValueError(f"output must be a position below {len(model._each)}, not {output!r}")
     single = model._each[output]
     x, y, _ = single._data
-    place = place_of(column, x.shape[1], model.columns)
+    schema = Schema(x.shape[1], model.columns)
+    place = schema.position(column)
     deviations = NormalDist().inv_cdf((1 + check_level(level)) / 2)
     if points is None:
         first, last = map(float, x[:, place].aminmax())
@@ -69,7 +70,7 @@ def gp(
         inside = (x[:, 0] >= grid[0]) & (x[:, 0] <= grid[-1])
         size = float(np.clip(60 / max(int(inside.sum()), 1) ** 0.5, 2, 6))
         ax.plot(shown(x[inside, 0]), array(y[inside]), "k.", ms=size, label="data")
-    ax.set_xlabel(name_of(place, x.shape[1], model.columns), **PLAIN)
+    ax.set_xlabel(name_of(schema, place), **PLAIN)
     ax.set_ylabel(f"y{output}" if model.outputs else "y")
     ax.legend()
     return ax
