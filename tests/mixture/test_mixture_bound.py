@@ -197,3 +197,20 @@ def test_what_the_user_fixes_is_left_alone(blobs):
     assert (model.concentration, float(prior.mean_precision), float(prior.df)) == (2.5, KAPPA, DF)
     tril = scale[:, None] * prior.scatter_tril[0]
     np.testing.assert_allclose(tril @ tril.T, SCATTER["full"])
+
+
+def test_finite_sticks_are_a_dirichlet_whose_concentration_is_learned():
+    counts = np.array([40.0, 25, 9, 3, 0])
+
+    def evidence(alpha):
+        each = special.gammaln(alpha + counts) - special.gammaln(alpha)
+        return each.sum() + special.gammaln(5 * alpha) - special.gammaln(5 * alpha + counts.sum())
+
+    sticks = Sticks(5, is_finite=True)
+    for _ in range(300):
+        posterior = sticks.posterior(torch.tensor(counts[:4, None]))
+        sticks.learn_prior(posterior)
+    best = np.exp(optimize.minimize_scalar(lambda t: np.exp(t) - t - evidence(np.exp(t))).x)
+    assert float(sticks.concentration) == pytest.approx(best, rel=1e-5)
+    assert float(sticks.log_evidence(posterior)) == pytest.approx(evidence(best))
+    np.testing.assert_allclose(posterior.mean, (counts + best) / (counts + best).sum(), rtol=1e-5)

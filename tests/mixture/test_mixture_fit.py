@@ -295,3 +295,14 @@ def test_a_long_fit_shows_progress(blobs, capsys, monkeypatch):
     monkeypatch.setattr("torchbnp.inference.fit._QUIET_SECONDS", 0)
     DPMixture().fit(blobs[0], seed=0)
     assert "3 components" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 5])
+def test_a_known_number_of_components_is_kept(count):
+    x, labels = planted([200, 150, 100, 50], dim=2)
+    saved, model = DPMixture(num_components=count).fit(x, seed=0), DPMixture()
+    model.load_state_dict(saved.state_dict())
+    found = model.fit(x, seed=0).predict(x)
+    assert model.num_components == count
+    coarse, fine = (found, labels) if count <= 4 else (labels, found)
+    assert all(len(set(coarse[fine == k].tolist())) == 1 for k in set(fine.tolist()))

@@ -20,7 +20,11 @@ class Allocation(nn.Module, ABC):
     """
 
     truncation: int | None
-    least = 1  # components that a fit must end with
+
+    @property
+    def least(self) -> int:
+        """The number of components that a fit must reach, whatever they gain."""
+        return 1
 
     @property
     def width(self) -> int:

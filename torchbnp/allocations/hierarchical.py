@@ -16,7 +16,7 @@ from torchbnp.allocations.tree import Tree
 from torchbnp.distributions import GroupSticks, log_stick_weights
 from torchbnp.ops.groups import add_by_group, sum_by_group
 
-_STRIDES = (1, 3, 9, 27)  # multiples of a safe step in log β
+_STRIDES = (1, 5, 25, 125)  # multiples of a safe step in log β
 _LONGEST_STRIDE = 2.0
 _SLIGHT_COUNT = 0.1
 

@@ -22,17 +22,24 @@ class Sticks(Allocation):
     keep their prior (nested truncation: Bryant and Sudderth 2012). So nothing depends on the
     truncation until ``K`` reaches it.
 
+    If ``is_finite``, the weights are ``Dirichlet(α, …, α)`` over ``truncation`` components. Its
+    sticks are ``Beta(α, (T − k) α)``.
+
     A concentration left out is learned, as the mode of ``log α`` under ``α ~ Gamma(1, 1)``.
     """
 
     concentration: Tensor
 
     def __init__(
-        self, truncation: int | None = None, concentration: float | None = None, discount: float = 0
+        self,
+        truncation: int | None = None,
+        concentration: float | None = None,
+        discount: float = 0,
+        is_finite: bool = False,
     ) -> None:
         super().__init__()
         self.truncation = None if truncation is None else as_count(truncation, "truncation")
-        self.discount = float(discount)
+        self.discount, self.is_finite = float(discount), is_finite
         self.learns_concentration = concentration is None
         value = 1.0 if concentration is None else float(concentration)
         if not 0 <= self.discount < 1:
@@ -41,6 +48,10 @@ class Sticks(Allocation):
             limit = "greater than -discount" if self.discount else "positive"
             raise ValueError(f"concentration must be finite and {limit}, not {concentration}")
         self.register_buffer("concentration", torch.tensor(value, dtype=torch.float64))
+
+    @property
+    def least(self) -> int:
+        return self.truncation if self.is_finite and self.truncation else 1
 
     @property
     def pooled(self) -> "Sticks":
@@ -60,8 +71,10 @@ class Sticks(Allocation):
         """``v_k ~ Beta(1 − d + N_k, α + k d + Σ_{j>k} N_j)``."""
         counts, sticks = counts[..., 0], self._sticks(counts.shape[-2])
         later = later_sums(pad(counts[..., 1:], (0, 1)))
-        taken = counts[..., :sticks] + (1 - self.discount)
-        return BetaSticks(taken, later[..., :sticks] + self._left(sticks), validate_args=False)
+        taken, left = self._prior(sticks)
+        return BetaSticks(
+            counts[..., :sticks] + taken, later[..., :sticks] + left, validate_args=False
+        )
 
     def expected_log_weights(self, posterior: BetaSticks) -> Tensor:
         """``E log π`` for the ``K`` components, then for any that is not yet seen."""
@@ -98,9 +111,8 @@ class Sticks(Allocation):
         """
         if self.learns_concentration:
             a, b = posterior.concentration1, posterior.concentration0
-            left = self._left(len(a))
-            slope = ((left + (1 - self.discount)).digamma() - left.digamma()).sum()
-            rate = ((a + b).digamma() - b.digamma()).sum()
+            prior = self._prior(len(a))
+            slope, rate = (self._score(*sticks) for sticks in (prior, (a, b)))
             self.concentration = (1 + self.concentration * slope) / (1 + rate)
 
     def log_hyperprior(self) -> Tensor | float:
@@ -112,26 +124,37 @@ class Sticks(Allocation):
         return log_stick_weights(pyro.sample(f"{name}.sticks", law.logit_sticks()))[..., None, :]
 
     def _prior(self, sticks: int) -> tuple[Tensor, Tensor]:
-        left = self._left(sticks)
+        """The two parameters of each of the first sticks."""
+        steps = torch.arange(1, sticks + 1, dtype=torch.float64, device=self.concentration.device)
+        if self.is_finite:
+            return self.concentration.expand(sticks), self.concentration * (self.least - steps)
+        left = self.concentration.add(steps, alpha=self.discount)
         return torch.full_like(left, 1 - self.discount), left
+
+    def _score(self, a: Tensor, b: Tensor) -> Tensor:
+        """Minus what ``α`` multiplies in the log-prior, as expected of ``Beta(a, b)`` sticks."""
+        total = (a + b).digamma()
+        if not self.is_finite:
+            return (total - b.digamma()).sum()
+        later = self._prior(len(a))[1] / self.concentration
+        return (total - a.digamma() + later * (total - b.digamma())).sum()
 
     def _sticks(self, size: int) -> int:
         return size if self.truncation is None else min(size, self.truncation - 1)
 
-    def _left(self, sticks: int) -> Tensor:
-        """``α + k d``, the second parameter of each prior stick."""
-        steps = torch.arange(1, sticks + 1, dtype=torch.float64, device=self.concentration.device)
-        return self.concentration.add(steps, alpha=self.discount)
-
     def get_extra_state(self) -> dict[str, Any]:
-        return {k: getattr(self, k) for k in ("truncation", "discount", "learns_concentration")}
+        names = "truncation", "discount", "learns_concentration", "is_finite"
+        return {name: getattr(self, name) for name in names}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.truncation, self.discount = state["truncation"], state["discount"]
         self.learns_concentration = state["learns_concentration"]
+        self.is_finite = state.get("is_finite", False)
 
     def extra_repr(self) -> str:
         how = "learned" if self.learns_concentration else "fixed"
+        if self.is_finite:
+            return f"num_components={self.least}, concentration={self.concentration:.3g} ({how})"
         return (
             f"truncation={self.truncation}, concentration={self.concentration:.3g} ({how}), "
             f"discount={self.discount:g}"

@@ -1,5 +1,6 @@
 """The known groups, and which lies in which."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -48,6 +49,16 @@ class Tree:
         assert nodes is not None
         grown = list(map(len, levels)) != list(map(len, self.levels))
         return Tree(tuple(levels), self.names or names) if grown else self, nodes.expand(rows)
+
+    def united(self, others: Sequence["Tree"], afresh: bool) -> tuple["Tree", list[Tensor]]:
+        """This tree, or an empty one, with the groups of ``others``; and their places in it."""
+        if len({(len(tree.levels), tree.names) for tree in others}) > 1:
+            raise ValueError("the ranks' groups differ in their levels")
+        paths = [tree.paths(len(tree.levels)) for tree in others]
+        rows = [path for some in paths for path in some]
+        first = Tree(names=others[0].names) if afresh else self
+        tree, places = first.admit(rows, len(rows), torch.device("cpu"))
+        return tree, list(places.split(list(map(len, paths))))
 
     def locate(self, groups: Any, rows: int, device: torch.device) -> Tensor:
         """The place of each row's group, or else of the innermost known one that it lies in."""

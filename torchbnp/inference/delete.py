@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.sweep import State, sweep
@@ -10,7 +11,7 @@ from torchbnp.inference.trial import trial
 _HOPELESS = 12  # nats a row: the component's rows are far from every other
 
 
-def delete(mixture: Mixture, rows: Rows, state: State, spared: set[int]) -> State:
+def delete(mixture: Mixture, rows: Data, state: State, spared: set[int]) -> State:
     """Try to do without the component that the rows need least.
 
     Those whose ids are in ``spared`` have been tried before, and each new attempt is added.
@@ -27,6 +28,7 @@ def delete(mixture: Mixture, rows: Rows, state: State, spared: set[int]) -> Stat
         need.sub_((total.mT @ others.log_())[0])
 
     state = sweep(mixture, rows, state, gather_need)
+    (need,) = rows.ranks.sum(need)
     victim = int(need.argmin())
     if ids[victim] in spared or need[victim] > _HOPELESS * mixture.sizes(state.table)[victim]:
         return state

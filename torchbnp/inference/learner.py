@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchbnp.inference.fit import rehearse
 from torchbnp.inference.mixture import Mixture, Posterior
 from torchbnp.inference.moves import Moves
+from torchbnp.inference.renewal import first_search
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Components, Search, Settings
 from torchbnp.inference.stochastic import step_size
@@ -83,7 +83,7 @@ class Learner:
         return found.extrapolated(mixture, 1 / share) if found else components
 
     def _remember(self, rows: Rows, enough: int) -> None:
-        self.recent.append(Rows.join([rows.detach()]))  # a copy: loaders reuse their buffers
+        self.recent.append(rows.detach().clone())  # a copy: loaders reuse their buffers
         self.recent_rows += len(rows)
         while self.recent_rows - len(self.recent[0]) >= enough:
             self.recent_rows -= len(self.recent.popleft())
@@ -91,9 +91,7 @@ class Learner:
 
 def _search_afresh(mixture: Mixture, rows: Rows, first_id: int, refine: bool) -> Components | None:
     """What ``fit`` finds. It takes new units too, as the first batch may have been a poor guide."""
-    generator = make_generator(None, rows.x.device)
-    first = rehearse(mixture, rows, Settings(), generator)
-    found = Search(mixture, rows, first, Settings(), Moves(generator)).run(refine).components
+    found = first_search(mixture, rows, make_generator(None, rows.device), refine).components
     return Components(found.table, found.ids + first_id, found.next_id + first_id)
 
 

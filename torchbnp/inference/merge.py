@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torchbnp.distributions.special import log_beta
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows
-from torchbnp.inference.sweep import State, summarize_sorted, sweep
+from torchbnp.inference.sweep import State, step, summarize_sorted, sweep
 from torchbnp.inference.trial import trial
 from torchbnp.ops.dispatch import rows_per_chunk
 
@@ -15,9 +16,9 @@ _PARTNERS = 3
 _SLACK = 15.0  # nats by which the shortlist's estimate may fall short
 
 
-def merge(mixture: Mixture, rows: Rows, state: State) -> State:
+def merge(mixture: Mixture, rows: Data, state: State) -> State:
     """Shortlist pairs, gather their entropies in one sweep, and merge every pair that gains."""
-    pairs = _shortlist(mixture, state.table)
+    pairs = rows.ranks.from_first(lambda: _shortlist(mixture, state.table))
     if len(pairs) == 0:
         return state
     state, gains, lost = _weigh(mixture, rows, state, pairs)
@@ -31,14 +32,14 @@ def merge(mixture: Mixture, rows: Rows, state: State) -> State:
     return state
 
 
-def thin(mixture: Mixture, rows: Rows, state: State) -> State:
+def thin(mixture: Mixture, rows: Data, state: State) -> State:
     """Try merging all pairs that overlap at once, though each merge loses.
 
     Components that tile one cluster keep each other, and a shared or learned covariance, narrow.
     """
     if state.entropy < OVERLAPPING * rows.mass:
         return state
-    pairs = _shortlist(mixture, state.table)
+    pairs = rows.ranks.from_first(lambda: _shortlist(mixture, state.table))
     if len(pairs) == 0:
         return state
     state, gains, lost = _weigh(mixture, rows, state, pairs)
@@ -46,8 +47,25 @@ def thin(mixture: Mixture, rows: Rows, state: State) -> State:
     return trial(mixture, rows, state, *_merged(state, pairs[chosen])) if chosen else state
 
 
+def force_merge(mixture: Mixture, rows: Data, state: State) -> State:
+    """Merge the pair that loses least."""
+    pairs = rows.ranks.from_first(lambda: _shortlist(mixture, state.table, torch.inf))
+    state, gains, _ = _weigh(mixture, rows, state, pairs)
+    table, ids = _merged(state, pairs[gains.argmax(0, keepdim=True)])
+    return step(mixture, rows, summarize_sorted(mixture, table, 0.0, ids))
+
+
+def family_gains(mixture: Mixture, table: Tensor, pairs: Tensor) -> Tensor:
+    """For ``P x 2`` rows of a table, the log-odds that their data came from one component."""
+    statistics = mixture.parts(table)[1]
+    parts = pairs.split(max(4 * len(table), rows_per_chunk(mixture.width(table), table.device)))
+    return torch.cat(
+        [mixture.family.evidence_gain(statistics, p, statistics[p].sum(1, True)) for p in parts]
+    )
+
+
 def _weigh(
-    mixture: Mixture, rows: Rows, state: State, pairs: Tensor
+    mixture: Mixture, rows: Data, state: State, pairs: Tensor
 ) -> tuple[State, Tensor, Tensor]:
     """A sweep, with each pair's gain from merging and the entropy that it would lose."""
     lost = state.table.new_zeros(len(pairs))
@@ -62,6 +80,7 @@ def _weigh(
         lost.add_(torch.cat(joined) - apart)
 
     state = sweep(mixture, rows, state, gather_entropy)
+    (lost,) = rows.ranks.sum(lost)
     return (
         state,
         mixture.move_gain(state.table, pairs, state.table[pairs].sum(1, True)) - lost,
@@ -76,7 +95,7 @@ def _merged(state: State, pairs: Tensor) -> tuple[Tensor, Tensor]:
     return state.table.index_add(0, keep, state.table[drop])[left], state.ids[left]
 
 
-def _shortlist(mixture: Mixture, table: Tensor) -> Tensor:
+def _shortlist(mixture: Mixture, table: Tensor, slack: float = _SLACK) -> Tensor:
     """``P x 2``: each component's best partners, among those that could gain.
 
     Merging only loses entropy, so the gain without it is an upper bound. For speed over all
@@ -86,15 +105,10 @@ def _shortlist(mixture: Mixture, table: Tensor) -> Tensor:
     pairs = torch.triu_indices(size, size, 1, device=table.device).T
     if size == 1:
         return pairs
-    statistics = mixture.parts(table)[1]
-    parts = pairs.split(max(4 * size, rows_per_chunk(mixture.width(table), table.device)))
-    gains = torch.cat(
-        [mixture.family.evidence_gain(statistics, p, statistics[p].sum(1, True)) for p in parts]
-    )
-    gains -= log_beta(*(mixture.sizes(table)[pairs] + 1).T)
+    gains = family_gains(mixture, table, pairs) - log_beta(*(mixture.sizes(table)[pairs] + 1).T)
     square = gains.new_full((size, size), -torch.inf).index_put_(tuple(pairs.T), gains)
     cutoffs = square.maximum(square.T).topk(min(_PARTNERS, size - 1)).values[:, -1]
-    return pairs[(gains > -_SLACK) & (gains >= cutoffs[pairs].amin(1))]
+    return pairs[(gains > -slack) & (gains >= cutoffs[pairs].amin(1))]
 
 
 def _disjoint(pairs: Tensor, gains: Tensor, allowed: Tensor) -> list[int]:

@@ -5,6 +5,8 @@ the family's statistics. Tables add up over rows of data, so merging two compone
 rows of the table.
 """
 
+import copy
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from torchbnp.allocations import Allocation
 from torchbnp.families import Family
 from torchbnp.inference.rows import Rows
 from torchbnp.ops.softmax import Assignment, assign, log_sum_exp
+from torchbnp.state import fit_buffers_to_state
 
 
 class Posterior(NamedTuple):
@@ -125,6 +128,21 @@ class Mixture:
                 setattr(module, name, value)
 
         return restore
+
+    def settings(self) -> str:
+        """What the user chose, as text that training does not change."""
+        allocation = copy.deepcopy(self.allocation)
+        allocation.reset()
+        labels = zlib.crc32(repr(allocation.get_extra_state()).encode())
+        return " ".join(f"{allocation} {self.family} {labels:x}".split())
+
+    def state(self) -> list[dict[str, Any]]:
+        return [self.allocation.state_dict(), self.family.state_dict()]
+
+    def load_state(self, state: list[dict[str, Any]]) -> None:
+        for module, saved in zip((self.allocation, self.family), state, strict=True):
+            fit_buffers_to_state(module, saved, "")
+            module.load_state_dict(saved)
 
     def log_hyperprior(self) -> float:
         return float(self.allocation.log_hyperprior() + self.family.log_hyperprior())

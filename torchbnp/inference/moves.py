@@ -4,12 +4,12 @@ from collections import Counter
 
 import torch
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.delete import delete
 from torchbnp.inference.merge import merge, thin
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.reassign import reassign
-from torchbnp.inference.rows import Rows
-from torchbnp.inference.split import split
+from torchbnp.inference.split import force_split, split
 from torchbnp.inference.sweep import State
 
 _WIDE_ROWS = 100  # the least that are worth splitting in more than two
@@ -28,23 +28,23 @@ class Moves:
         self._failed_splits: Counter[int] = Counter()
         self._spared: set[int] = set()
 
-    def merge(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def merge(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         result = merge(mixture, rows, state)
         return result, len(result) < len(state)
 
-    def thin(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def thin(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         if not self._may_thin:
             return state, False
         result = thin(mixture, rows, state)
         self._may_thin = len(result) < len(state)
         return result, self._may_thin
 
-    def delete(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def delete(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         self._forget_changed(mixture, state)
         result = delete(mixture, rows, state, self._spared)
         return result, len(result) < len(state)
 
-    def split(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def split(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         """In two first. Then in more, since evenly spread clusters gain nothing from halving."""
         self._forget_changed(mixture, state)
         ids = state.ids.tolist()
@@ -63,7 +63,12 @@ class Moves:
                 return state, True
         return state, False
 
-    def reassign(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def fill(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
+        """The one move that is made even if it loses."""
+        result = force_split(mixture, rows, state, self.generator)
+        return result, result is not state
+
+    def reassign(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         result = reassign(mixture, rows, state, self.generator)
         return result, result is not state
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows, uniform
 from torchbnp.inference.sweep import State
@@ -28,19 +29,39 @@ class Members(NamedTuple):
         )
 
 
+class _Pool(NamedTuple):
+    """Candidates for the sample, with their components."""
+
+    rows: Rows
+    labels: Tensor
+    importance: Tensor
+    priority: Tensor
+
+    def take(self, index: Tensor) -> "_Pool":
+        return _Pool(self.rows[index], *(part[index] for part in self[1:]))
+
+
 def sample_members(
-    mixture: Mixture, rows: Rows, state: State, size: int, generator: torch.Generator
+    mixture: Mixture, rows: Data, state: State, size: int, generator: torch.Generator
 ) -> Members:
     """Up to ``size`` of the rows that each component explains best, in one pass.
 
     Rows that their component fits badly are favoured, so that a rare cluster hiding in a large
     one is in the sample. Priority sampling (Duffield, Lund and Thorup 2007) keeps the weights
-    unbiased.
+    unbiased: a row stands for the priority of the first that was left out, over its importance.
     """
-    count, device = len(state), rows.x.device
-    index = labels = torch.empty(0, dtype=torch.long, device=device)
-    importance = priority = state.table.new_empty(0)
-    cutoffs, seen = state.table.new_zeros(count), 0
+    count, pools = len(state), []
+    cutoffs = state.table.new_zeros(count)
+
+    def best_of(pools: list[_Pool]) -> tuple[_Pool, Tensor]:
+        """One more than ``size`` of each component, with their ranks. The last is its cutoff."""
+        parts, *columns = zip(*pools, strict=True)
+        pool = _Pool(Rows.join(parts), *map(torch.cat, columns))
+        ranks = _ranks(pool.labels, pool.priority, count)
+        cutoffs.scatter_reduce_(0, pool.labels, pool.priority * (ranks == size), "amax")
+        kept = (ranks <= size).nonzero()[:, 0]
+        return pool.take(kept), ranks[kept]
+
     for chunk in rows.chunks(count):
         log_likelihood, log_weights = mixture.local_terms(state.posterior, chunk.x, chunk.groups)
         fit, best = log_likelihood.mT.add_(log_weights[:, None].to(log_likelihood.dtype)).max(0)
@@ -48,26 +69,17 @@ def sample_members(
         interest = interest if chunk.weights is None else interest * chunk.weights
         drawn = interest / uniform(interest.shape, generator)
         new = (drawn > cutoffs[best]).nonzero()[:, 0]
-        index, labels = torch.cat([index, new + seen]), torch.cat([labels, best[new]])
-        importance, priority = (
-            torch.cat([importance, interest[new]]),
-            torch.cat([priority, drawn[new]]),
-        )
-        seen += len(chunk)
+        pools.append(_Pool(chunk, best, interest, drawn).take(new))
+        if sum(len(pool.labels) for pool in pools) > 2 * count * (size + 1):
+            pools = [best_of(pools)[0]]
+    pool, ranks = best_of(pools if rows.ranks.size == 1 else rows.ranks.gather(best_of(pools)[0]))
 
-        ranks = _ranks(labels, priority, count)
-        cutoffs[labels[ranks == size]] = priority[ranks == size]
-        kept = (ranks < size).nonzero()[:, 0]
-        index, labels, importance, priority, ranks = (
-            part[kept] for part in (index, labels, importance, priority, ranks)
-        )
-
-    shape, places = (count, int(ranks.max()) + 1), (labels, ranks)
-    weights, inflation = importance.new_zeros(shape), importance.new_ones(shape)
-    weights[places] = 1 if rows.weights is None else rows.weights[index]
-    inflation[places] = (cutoffs[labels] / importance).clamp(min=1)
-    chosen = rows[index[:1].repeat(shape).index_put_(places, index)]
-    return Members(chosen.x, weights, inflation, chosen.groups)
+    index = ranks.new_full((count, int(ranks.max()) + 1), -1)
+    index[pool.labels, ranks] = torch.arange(len(ranks), device=ranks.device)
+    index, is_row = index[:, :size].clamp(min=0), index[:, :size] >= 0
+    inflation = (cutoffs[:, None] / pool.importance[index]).clamp(min=1).where(is_row, 1)
+    chosen = pool.rows[index]
+    return Members(chosen.x, pool.rows.dense_weights()[index] * is_row, inflation, chosen.groups)
 
 
 def _interest(fit: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -1,17 +1,20 @@
-"""The data of a fit, read in bounded chunks."""
+"""Rows in memory, read in bounded chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inputs import as_seed
 from torchbnp.ops.dispatch import FUSED_ROWS, rows_per_chunk
 
+_SAMPLE_CELLS = {"cpu": 2**25}  # a tensor may be a memory map, of which half would not fit
+
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Data):
     """``N x D`` rows, their weights unless all are 1, and any groups' numbers."""
 
     x: Tensor
@@ -22,8 +25,25 @@ class Rows:
         return len(self.x)
 
     def __getitem__(self, index: slice | Tensor) -> "Rows":
-        weights, groups = (None if t is None else t[index] for t in (self.weights, self.groups))
-        return Rows(self.x[index], weights, groups)
+        return self._map(lambda tensor: tensor[index])
+
+    def to(self, device: torch.device) -> "Rows":
+        return self._map(lambda tensor: tensor.to(device))
+
+    def clone(self) -> "Rows":
+        return self._map(torch.clone)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        weights, groups = (None if t is None else change(t) for t in (self.weights, self.groups))
+        return Rows(change(self.x), weights, groups)
+
+    @property
+    def held(self) -> "Rows":
+        return self
+
+    @property
+    def largest_sample(self) -> int:
+        return max(2**12, _SAMPLE_CELLS.get(self.device.type, 2**28) // self.dim)
 
     @property
     def mass(self) -> float:
@@ -50,7 +70,6 @@ class Rows:
         return replace(self, x=self.x.detach())
 
     def chunks(self, components: int) -> Iterator["Rows"]:
-        """Equal parts, each small enough to hold one number for each row and component."""
         most = rows_per_chunk(components + self.x.shape[1] // 4, self.x.device)
         parts = -(-len(self) // max(most, 2 * FUSED_ROWS))
         for part in range(parts):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.moves import Moves
 from torchbnp.inference.rows import Rows
@@ -14,7 +15,7 @@ from torchbnp.inference.stochastic import epoch
 from torchbnp.inference.sweep import State, local_pass, step, summarize
 from torchbnp.inference.trial import trial
 
-_EMPTY = 0.05  # expected rows, below which a component is dropped without waiting for a move
+EMPTY = 0.05  # expected rows, below which a component is dropped without waiting for a move
 _LOOSENESS = 10  # times the tolerance: between moves, steps need not converge fully
 _STEPS_BEFORE_MERGES = 3
 _STEPS_BEFORE_OTHERS = 6
@@ -60,7 +61,7 @@ class _OutOfSteps(Exception):
 
 
 class Search:
-    """Coordinate ascent with moves. No entry of ``history`` lowers the objective.
+    """Coordinate ascent with moves. No entry of ``history`` but a ``fill`` lowers the objective.
 
     Args:
         mixture: The model, whose prior is learned in place.
@@ -68,17 +69,17 @@ class Search:
         start: Any table; it gives the first posterior.
         settings: How to step and when to stop.
         moves: The moves, with the generator and the memory of their failures.
-        report: Called with each record.
+        report: Called after each record.
     """
 
     def __init__(
         self,
         mixture: Mixture,
-        rows: Rows,
+        rows: Data,
         start: Components,
         settings: Settings,
         moves: Moves,
-        report: Callable[[Record], None] = lambda record: None,
+        report: Callable[["Search"], None] = lambda search: None,
     ) -> None:
         self.mixture, self.rows, self.settings = mixture, rows, settings
         self.moves, self.report = moves, report
@@ -91,17 +92,20 @@ class Search:
         self._steps = self._epochs = 0
         self._batch_size = settings.batch_size
         self._is_settled = False
+        self._may_drop = settings.moves
 
     @property
     def components(self) -> Components:
         return Components(self.state.table, self.state.ids, self._next_id)
 
-    def run(self, refine: bool = True) -> "Search":
-        """Search under the family's coarse prior, then ``refine`` the prior and the posterior."""
+    def run(self, refine: bool = True, explore: bool = True) -> "Search":
+        """``explore`` under the family's coarse prior, then ``refine`` prior and posterior."""
         try:
-            while self.settings.moves and self._move():
+            while explore and self.settings.moves and self._move():
                 pass
             if refine:
+                while self.settings.moves and self._fill():
+                    pass
                 self.mixture.family.is_coarse = self._is_settled = False
                 self._settle(self.settings.max_steps + 1)
             self.converged = True
@@ -119,6 +123,14 @@ class Search:
             if self._try("merge"):
                 return True
         return any(map(self._try, ("thin", "delete", "split", "reassign")))
+
+    def _fill(self) -> bool:
+        """One more component, though it loses, if the allocation has a fixed number of them."""
+        if len(self.state) >= self.mixture.allocation.least or not self._try("fill"):
+            return False
+        self._may_drop = False
+        self._settle(_STEPS_BEFORE_MERGES, _LOOSENESS)
+        return True
 
     def _try(self, move: str) -> bool:
         state, accepted = getattr(self.moves, move)(self.mixture, self.rows, self.state)
@@ -150,6 +162,7 @@ class Search:
         if self._batch_size is None:
             return state
         mixture, rows, generator = self.mixture, self.rows, self.moves.generator
+        assert isinstance(rows, Rows)
         table = epoch(mixture, rows, state.table, self._batch_size, self._epochs, generator)
         table, entropy, _ = local_pass(mixture, rows, mixture.posterior(table), len(table))
         after = summarize(mixture, table, entropy, state.ids)
@@ -161,12 +174,12 @@ class Search:
 
     def _without_empty(self, state: State) -> State:
         sizes = self.mixture.sizes(state.table)
-        kept = sizes >= _EMPTY * sizes.max().clamp(max=1)
-        if not self.settings.moves or kept.all():
+        kept = sizes >= EMPTY * sizes.max().clamp(max=1)
+        if not self._may_drop or kept.all():
             return state
         return trial(self.mixture, self.rows, state, state.table[kept], state.ids[kept])
 
     def _accept(self, action: str, state: State) -> None:
         self.state, self.objective = state, state.elbo + self.mixture.log_hyperprior()
         self.history.append(Record(action, state.elbo, self.objective, len(state)))
-        self.report(self.history[-1])
+        self.report(self)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.proposal import MANY, divide, propose
 from torchbnp.inference.reservoir import Members, sample_members
@@ -18,7 +19,7 @@ _CLOSE_CALL = 0.5  # nats of loss for each statistic of a new component
 
 def split(
     mixture: Mixture,
-    rows: Rows,
+    rows: Data,
     state: State,
     parents: Tensor,
     wide: bool,
@@ -32,10 +33,8 @@ def split(
     room = (mixture.allocation.truncation or 2**62) - len(state)
     if room == 0 or len(parents) == 0:
         return state, []
-    width = mixture.width(state.table)
-    size = max(_SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC * width // rows.x.shape[1])
-    members = sample_members(mixture, rows, state, size, generator)
-    parts, promise = _propose_all(mixture, state, parents, members, wide, generator)
+    members = _members(mixture, rows, state, generator)
+    parts, promise = _propose_all(mixture, rows, state, parents, members, wide, generator)
     if (hopeful := promise > 0).any():
         state, divided = _split_exactly(
             mixture, rows, state, parents[hopeful], parts[hopeful], room
@@ -46,12 +45,12 @@ def split(
     # A close call may be won once the neighbours and the prior adapt.
     restore_prior = mixture.save_prior()
     if not wide and mixture.family.loosen():
-        parts, promise = _propose_all(mixture, state, parents, members, wide, generator)
+        parts, promise = _propose_all(mixture, rows, state, parents, members, wide, generator)
         restore_prior()
     added = _added(mixture, parts)
     closeness = (promise / added).where((added > 0) & (added <= room), -torch.inf)
     best = closeness.argmax(0, keepdim=True)
-    if closeness[best] > -_CLOSE_CALL * width:
+    if closeness[best] > -_CLOSE_CALL * mixture.width(state.table):
         table, ids = _replace(mixture, state, parents[best], parts[best])
         result = trial(mixture, rows, state, table, ids, margin=_LEAST_GAIN)
         if result is not state:
@@ -59,8 +58,26 @@ def split(
     return state, []
 
 
+def force_split(mixture: Mixture, rows: Data, state: State, generator: torch.Generator) -> State:
+    """Make the split in two that loses least, if any component can be divided."""
+    parents = torch.arange(len(state), device=rows.device)
+    members = _members(mixture, rows, state, generator)
+    parts, promise = _propose_all(mixture, rows, state, parents, members, False, generator)
+    best = promise.argmax(0, keepdim=True)
+    if not promise[best].isfinite():
+        return state
+    table, ids = _replace(mixture, state, best, parts[best])
+    return sweep(mixture, rows, summarize_sorted(mixture, table, 0.0, ids))
+
+
+def _members(mixture: Mixture, rows: Data, state: State, generator: torch.Generator) -> Members:
+    size = _SAMPLE_CELLS_PER_STATISTIC * mixture.width(state.table) // rows.dim
+    return sample_members(mixture, rows, state, max(_SAMPLE_ROWS, size), generator)
+
+
 def _propose_all(
     mixture: Mixture,
+    rows: Data,
     state: State,
     parents: Tensor,
     members: Members,
@@ -71,14 +88,16 @@ def _propose_all(
     columns = len(MANY) * max(MANY) if wide else 4
     cells = columns * mixture.width(state.table) + mixture.allocation.width - 1
     step = rows_per_chunk(members.x[0].numel() + cells, parents.device)
-    found = [
-        propose(mixture, state, p, members.of(p), wide, generator) for p in parents.split(step)
-    ]
+    found = rows.ranks.from_first(
+        lambda: [
+            propose(mixture, state, p, members.of(p), wide, generator) for p in parents.split(step)
+        ]
+    )
     return torch.cat([parts for parts, _ in found]), torch.cat([promise for _, promise in found])
 
 
 def _split_exactly(
-    mixture: Mixture, rows: Rows, state: State, parents: Tensor, parts: Tensor, room: int
+    mixture: Mixture, rows: Data, state: State, parents: Tensor, parts: Tensor, room: int
 ) -> tuple[State, list[int]]:
     """Make the splits that gain on all rows, the best first, while there is ``room``."""
     state, parts, entropies = _refit(mixture, rows, state, parents, parts)
@@ -95,7 +114,7 @@ def _split_exactly(
 
 
 def _refit(
-    mixture: Mixture, rows: Rows, state: State, parents: Tensor, parts: Tensor
+    mixture: Mixture, rows: Data, state: State, parents: Tensor, parts: Tensor
 ) -> tuple[State, Tensor, Tensor]:
     """A sweep that also divides the parents' responsibilities, giving tables and entropies."""
     tables, entropies = torch.zeros_like(parts), parts.new_zeros(len(parts))
@@ -111,7 +130,9 @@ def _refit(
             statistics += more
             entropies[some] += division.entropy
 
-    return sweep(mixture, rows, state, gather), tables, entropies
+    state = sweep(mixture, rows, state, gather)
+    tables, entropies = rows.ranks.sum(tables, entropies)
+    return state, tables, entropies
 
 
 def _added(mixture: Mixture, parts: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture, Posterior
 from torchbnp.inference.rows import Rows
 
@@ -54,13 +55,14 @@ def summarize_sorted(mixture: Mixture, table: Tensor, entropy: float, ids: Tenso
 
 
 def local_pass(
-    mixture: Mixture, rows: Rows, posterior: Posterior, size: int, visit: Visitor | None = None
+    mixture: Mixture, rows: Data, posterior: Posterior, size: int, visit: Visitor | None = None
 ) -> Totals:
     """Sum up the best responsibilities for ``size`` components.
 
-    ``visit`` sees each chunk with its weighted responsibilities, which are not kept.
+    ``visit`` sees each chunk with its weighted responsibilities, which are not kept. What it
+    gathers is this rank's part alone.
     """
-    statistics = entropy = log_normalizer = rows.x.new_zeros((), dtype=torch.float64)
+    statistics = entropy = log_normalizer = torch.zeros((), dtype=torch.float64, device=rows.device)
     counts = statistics.new_zeros(size, mixture.allocation.width)
     for chunk in rows.chunks(size):
         assignment = mixture.assign(posterior, chunk)
@@ -72,18 +74,22 @@ def local_pass(
         log_normalizer = log_normalizer + assignment.log_normalizer
         if visit is not None:
             visit(chunk, assignment.responsibilities)
-    return Totals(torch.cat([counts, statistics], -1), float(entropy), log_normalizer)
+    table, entropy, log_normalizer = rows.ranks.sum(
+        torch.cat([counts, statistics], -1), entropy, log_normalizer
+    )
+    return Totals(table, float(entropy), log_normalizer)
 
 
-def sweep(mixture: Mixture, rows: Rows, state: State, visit: Visitor | None = None) -> State:
+def sweep(mixture: Mixture, rows: Data, state: State, visit: Visitor | None = None) -> State:
     """A local and a global step at a fixed prior. Components keep their places."""
     table, entropy, _ = local_pass(mixture, rows, state.posterior, len(state), visit)
-    return summarize(mixture, table, entropy, state.ids)
+    return summarize(mixture, rows.with_past(table, state.ids), entropy, state.ids)
 
 
-def step(mixture: Mixture, rows: Rows, state: State) -> State:
+def step(mixture: Mixture, rows: Data, state: State) -> State:
     """Update the responsibilities, the prior and the posterior, each given the others."""
     table, entropy, _ = local_pass(mixture, rows, state.posterior, len(state))
+    table = rows.with_past(table, state.ids)
     mixture.learn_prior(state.posterior)
     # With every stick in use the last has a prior of its own, and sorting may lose.
     is_full = len(state) == mixture.allocation.truncation

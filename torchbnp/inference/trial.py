@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.mixture import Mixture
-from torchbnp.inference.rows import Rows
 from torchbnp.inference.sweep import State, step, summarize
 
 _STEPS = 8
 
 
 def trial(
-    mixture: Mixture, rows: Rows, state: State, table: Tensor, ids: Tensor, margin: float = 0
+    mixture: Mixture, rows: Data, state: State, table: Tensor, ids: Tensor, margin: float = 0
 ) -> State:
     """The state reached from ``table`` if its objective passes that of ``state`` by ``margin``.
 
     Otherwise ``state`` itself, with the prior as it was.
     """
+    if not rows.is_steady():  # the difference would be that between two draws of the rows
+        return state
     target, restore_prior = state.elbo + mixture.log_hyperprior() + margin, mixture.save_prior()
     if len(table) > len(state):
         mixture.family.loosen()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchbnp.allocations import Sticks
 from torchbnp.families import Family
+from torchbnp.inputs import as_count
 from torchbnp.models.training import MixtureModel
 
 
@@ -25,6 +26,7 @@ class DPMixture(MixtureModel):
         family: A :class:`~torchbnp.families.Family`; the name of one, such as ``"poisson"``; a kind
             of Gaussian covariance, ``"full"``, ``"tied"``, ``"diag"`` or ``"spherical"``; or
             ``"auto"``, which chooses by the data's columns.
+        num_components: If it is known. The weights are then ``Dirichlet(concentration, …)``.
         truncation: An upper limit on the number of components; none if left out.
         concentration: Larger values favour more components; learned if left out.
         discount: In [0, 1). A positive one makes this a Pitman–Yor mixture.
@@ -43,12 +45,18 @@ class DPMixture(MixtureModel):
         self,
         family: Family | str = "auto",
         *,
+        num_components: int | None = None,
         truncation: int | None = None,
         concentration: float | None = None,
         discount: float = 0.0,
         name: str = "dp",
     ) -> None:
-        super().__init__(Sticks(truncation, concentration, discount), family, name)
+        if num_components is not None:
+            if truncation is not None or discount:
+                raise ValueError("with num_components, leave out truncation and discount")
+            truncation = as_count(num_components, "num_components")
+        sticks = Sticks(truncation, concentration, discount, is_finite=num_components is not None)
+        super().__init__(sticks, family, name)
 
     def predict(self, x: Any, num_clusters: int | None = None) -> Tensor:
         """Each row's most probable component, or its cluster after :meth:`join`; ``N``."""

@@ -11,6 +11,8 @@ from torchbnp.allocations import HierarchicalSticks
 from torchbnp.families import Family
 from torchbnp.inference.adapt import adapt
 from torchbnp.inputs import as_count
+from torchbnp.models.parts import Part
+from torchbnp.models.sources import open_table
 from torchbnp.models.training import MixtureModel
 
 
@@ -107,13 +109,12 @@ class HDPMixture(MixtureModel):
         Use it to predict for new groups from their own rows. Rows of a known group are added to
         those that it had. ``component_ids`` stay, while the components' order may change.
         """
-        rows, mixture = self._read(x, sample_weight), self._blank(self.device)
-        rows = self._grouped(mixture, rows, groups, afresh=False)
+        mixture, rows, schema = open_table(self, Part(x, groups, sample_weight), is_warm=True)
         components, adapted = self._widened(mixture), copy.deepcopy(self)
         with torch.inference_mode():
-            table = adapt(mixture, rows.detach().counted(), components.table)
-        adapted._adopt(mixture, components._replace(table=table), rows, self._require_fitted())
-        adapted.dtype = self.dtype
+            table = adapt(mixture, rows, components.table)
+        adapted._adopt(mixture, components._replace(table=table), rows, schema)
+        adapted.dtype, adapted._memory = self.dtype, None
         return adapted
 
     def elbo(self, x: Any, groups: Any, sample_weight: Any = None) -> Tensor:

@@ -38,12 +38,11 @@ class Program:
     marginalize: bool
 
     def __post_init__(self) -> None:
-        for frame in get_plates():
-            if frame.dim is not None and frame.name not in _PYROS_OWN_PLATES:
-                raise ValueError(
-                    f"the mixture has its own plate of rows, so call it outside {frame.name!r}; "
-                    "for a minibatch, pass total= the number of rows in all"
-                )
+        if plates := users_plates():
+            raise ValueError(
+                f"the mixture has its own plate of rows, so call it outside {plates[0]!r}; "
+                "for a minibatch, pass total= the number of rows in all"
+            )
 
     def model(self) -> Tensor | None:
         if is_natural() and self.rows is not None:
@@ -126,6 +125,11 @@ class Program:
         # Pyro takes only positive scales.
         each = 1.0 if weights is None else weights.clamp(min=1e-300)
         return pyro.poutine.scale(scale=each * (self.total / len(self.rows)))
+
+
+def users_plates() -> list[str]:
+    """The enclosing vectorised plates, less those that Pyro's own inference adds."""
+    return [f.name for f in get_plates() if f.dim is not None and f.name not in _PYROS_OWN_PLATES]
 
 
 def record_weights(name: str, log_weights: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The ways to train a mixture: by ``fit``, and as a Pyro model and guide."""
+"""The ways to train a mixture: by ``fit`` and ``partial_fit``, and as a Pyro model and guide."""
 
 import copy
 import math
@@ -7,18 +7,27 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbnp.allocations import Allocation
 from torchbnp.families import Family
-from torchbnp.inference.fit import fit
+from torchbnp.files import PathLike
+from torchbnp.inference.checkpoint import EVERY, Checkpoint
+from torchbnp.inference.data import Data
+from torchbnp.inference.fit import Fit, Outcome
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.natural_elbo import is_natural
+from torchbnp.inference.online import Memory, begin, follow
+from torchbnp.inference.ranks import Ranks
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Components, Settings
 from torchbnp.inference.start import start
-from torchbnp.inputs import as_count
+from torchbnp.inputs import Schema, as_count, as_seed
+from torchbnp.models.parts import Part, is_batches
 from torchbnp.models.program import Program
 from torchbnp.models.queries import MixtureQueries
+from torchbnp.models.sources import open_data, open_table
 
 
 class MixtureModel(MixtureQueries):
@@ -27,6 +36,7 @@ class MixtureModel(MixtureQueries):
     def __init__(self, allocation: Allocation, family: Family | str, name: str) -> None:
         super().__init__(allocation, family)
         self.name = name
+        self._memory: Memory | None = None
 
     def fit(
         self,
@@ -42,11 +52,17 @@ class MixtureModel(MixtureQueries):
         max_steps: int = Settings.max_steps,
         tolerance: float = Settings.tolerance,
         progress: bool = True,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: float = EVERY,
+        process_group: Any = None,
     ) -> Self:
         """Train by natural-gradient steps with split, merge and delete moves.
 
+        After a ``KeyboardInterrupt``, the model is the best that the fit had reached.
+
         Args:
-            x: ``N x D`` rows, or ``N`` numbers.
+            x: ``N x D`` rows, or ``N`` numbers; or a ``DataLoader`` or other iterable that gives
+                the same batches each time. Neither that nor a memory map is held whole.
             groups: For an ``HDPMixture``, ``N`` labels, or ``N x L`` with the outermost first.
             sample_weight: How many times each row counts.
             seed: Makes the fit repeatable, and leaves the global generators alone.
@@ -57,61 +73,149 @@ class MixtureModel(MixtureQueries):
             max_steps: The most full-batch steps, or epochs, in a search.
             tolerance: The gain in nats a row below which steps have converged.
             progress: Whether a fit that takes more than a few seconds shows its progress.
+            checkpoint: A file for the progress. If it exists, the fit resumes from it.
+            checkpoint_every: The least seconds between writes of that file.
+            process_group: Of ``torch.distributed``. Each of its ranks passes its own rows, and all
+                end with the same model.
         """
         if not 0 <= tolerance < math.inf:
             raise ValueError(f"tolerance must be finite and non-negative, not {tolerance}")
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
         settings = Settings(batch_size, moves, as_count(max_steps, "max_steps"), tolerance)
         restarts = as_count(restarts, "restarts")
-        is_warm = warm_start and self._schema is not None
-        if is_warm:
-            rows, schema = self._read(x, sample_weight), self._require_fitted()
-        else:
-            rows, schema = self._read_new(x, sample_weight)
-        if len(rows) > 2 > rows.mass:
-            message = f"sample_weight counts copies, and sums to only {rows.mass:.3g} rows"
-            warnings.warn(f"{message}; scale it to a mean of 1", stacklevel=2)
-        mixture = self._blank(rows.x.device) if is_warm else self._fresh(rows, schema)
-        generator = make_generator(seed, rows.x.device)
-        rows = self._grouped(mixture, rows, groups, afresh=not is_warm)
-        warm = self._widened(mixture) if is_warm else None
-        with torch.inference_mode():
-            search = fit(
-                mixture, rows.detach().counted(), warm, settings, restarts, generator, progress
-            )
+        is_warm, is_loader = warm_start and self._schema is not None, is_batches(x)
+        if batch_size is not None and (is_loader or process_group is not None):
+            raise ValueError("batch_size is for one table in one process; leave it out")
+        own_seed = (as_seed(seed) + Ranks(process_group).rank) % 2**63
 
-        self._adopt(search.mixture, search.components, rows, schema)
-        self.history, self.converged = search.history, search.converged
-        if not search.converged:
-            self.stop_reason = f"max_steps={max_steps} was reached"
-            warnings.warn(f"the fit has not converged: {self.stop_reason}", stacklevel=2)
-        else:
-            self.stop_reason = f"a step gained less than {tolerance:g} nats a row"
-            self.stop_reason += ", and no move gained" if moves else ""
-        if moves and 1 < len(search.state) == self.allocation.truncation:
-            pressing = f"all {len(search.state)} components that the truncation allows are in use"
-            self.stop_reason += f"; {pressing}"
-            warnings.warn(f"{pressing}; raise it or leave it out to allow more", stacklevel=2)
+        # A loader draws from the global generator, which each pass sets alike.
+        with torch.random.fork_rng([], enabled=is_loader):
+            given, may_slice = Part(x, groups, sample_weight), batch_size is None
+            mixture, data, schema = open_data(
+                self, given, is_warm, may_slice, own_seed, process_group
+            )
+            if len(data) > 2 > data.mass:
+                message = f"sample_weight counts copies, and sums to only {data.mass:.3g} rows"
+                warnings.warn(f"{message}; scale it to a mean of 1", stacklevel=2)
+            warm = self._widened(mixture) if is_warm else None
+            if is_warm and data.ranks.size > 1:  # the start is the first rank's
+                state, warm = data.ranks.from_first(lambda: (mixture.state(), warm))
+                mixture.load_state(state)
+            identity = {} if checkpoint is None else _identity(mixture, data, is_loader)
+            identity |= {"model": self._saved_as, "seed": seed and int(seed), "moves": bool(moves)}
+            kept = Checkpoint(checkpoint, identity, checkpoint_every, data.ranks)
+            fit = Fit(mixture, data, settings, make_generator(own_seed, data.device), kept)
+            try:
+                with torch.inference_mode():
+                    outcome = fit.run(warm, restarts, progress)
+            except KeyboardInterrupt:
+                if (reached := fit.salvage()) is not None:
+                    self._conclude(reached._replace(converged=False), data, schema)
+                    self.stop_reason = "the fit was interrupted"
+                raise
+        self._conclude(outcome, data, schema)
+        self._explain(settings)
         return self
 
-    def _grouped(self, mixture: Mixture, rows: Rows, groups: Any, afresh: bool) -> Rows:
-        """The rows with their groups, which the allocation of ``mixture`` now knows."""
-        numbers = mixture.allocation.admit(groups, len(rows), rows.x.device, afresh)
-        return replace(rows, groups=numbers)
+    def partial_fit(
+        self,
+        x: Any,
+        groups: Any = None,
+        *,
+        sample_weight: Any = None,
+        half_life: float | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Learn from one more batch of a stream, adding components as new clusters appear.
+
+        Each row counts once, on top of whatever the model was trained on. Components keep their
+        ``component_ids``. The model holds the latest few thousand rows, and so does its state.
+
+        Args:
+            x: The batch, of any size.
+            groups: For an ``HDPMixture``, its labels, which may be new.
+            sample_weight: How many times each row counts.
+            half_life: The number of later rows after which a row counts half; none if left out.
+            seed: Makes this call and the later ones repeatable.
+        """
+        if half_life is not None and not 0 < half_life < math.inf:
+            raise ValueError(f"half_life must be a positive number of rows, not {half_life}")
+        if is_batches(x):
+            raise TypeError(
+                "partial_fit takes one batch; call it for each, or pass them all to fit"
+            )
+        is_warm = self._schema is not None
+        mixture, rows, schema = open_table(self, Part(x, groups, sample_weight), is_warm)
+        with torch.inference_mode():
+            if is_warm:
+                components = self._widened(mixture)
+                memory = self._recall(mixture, components.table, rows, seed)
+                mixture, components, memory = follow(mixture, components, memory, rows, half_life)
+            else:
+                mixture, components, memory = begin(mixture, rows, as_seed(seed))
+        self._adopt(mixture, components, rows, schema)
+        self._memory, self.history, self.converged = memory, [], False
+        self.stop_reason = f"partial_fit has seen {memory.seen:,} rows"
+        return self
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {**super().get_extra_state(), "memory": self._memory and self._memory.saved()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self._memory = Memory.loaded(state["memory"]) if state.get("memory") else None
+
+    def _recall(self, mixture: Mixture, table: Tensor, rows: Rows, seed: int | None) -> Memory:
+        """The stream's memory, unless the model has been trained another way since."""
+        if self._memory is not None and self._memory.tables.shape[1] == len(table):
+            memory = self._memory.to(self.device)
+            sizes = memory.tables[..., : self.allocation.width].sum((0, 2))
+            if torch.allclose(sizes, mixture.sizes(table), rtol=1e-9):
+                has_gaps = (memory.checked.x.sum() + memory.fresh.x.sum()).isnan()
+                mixture.family.admit(rows.x[:1], self._require_fitted(), bool(has_gaps))
+                tables = self._widen(memory.tables, mixture)
+                return replace(
+                    memory, tables=tables, seed=memory.seed if seed is None else as_seed(seed)
+                )
+        return Memory.of(table, rows, as_seed(seed))
+
+    def _conclude(self, outcome: Outcome, data: Data, schema: Schema) -> None:
+        self._adopt(outcome.mixture, outcome.components, data.held, schema)
+        self.history, self.converged, self._memory = outcome.history, outcome.converged, None
+
+    def _explain(self, settings: Settings) -> None:
+        """Say why the fit stopped, and warn of what held it back."""
+        if not self.converged:
+            self.stop_reason = f"max_steps={settings.max_steps} was reached"
+            warnings.warn(f"the fit has not converged: {self.stop_reason}", stacklevel=3)
+        else:
+            self.stop_reason = f"a step gained less than {settings.tolerance:g} nats a row"
+            self.stop_reason += ", and no move gained" if settings.moves else ""
+        size, least = len(self.table), self.allocation.least
+        if least > 1 and self.num_components < least:
+            message = f"only {self.num_components} of the {least} components kept any rows"
+            warnings.warn(message, stacklevel=3)
+        elif settings.moves and least < size == self.allocation.truncation:
+            pressing = f"all {size} components that the truncation allows are in use"
+            self.stop_reason += f"; {pressing}"
+            warnings.warn(f"{pressing}; raise it or leave it out to allow more", stacklevel=3)
 
     def _widened(self, mixture: Mixture) -> Components:
         """The components, with empty columns for the groups that only ``mixture`` knows."""
         components = self._components()
-        counts, statistics = self._mixture.parts(components.table)
-        empty = counts.new_zeros(len(counts), mixture.allocation.width - counts.shape[1])
-        return components._replace(table=torch.cat([counts, empty, statistics], 1))
+        return components._replace(table=self._widen(components.table, mixture))
+
+    def _widen(self, table: Tensor, mixture: Mixture) -> Tensor:
+        counts, statistics = self._mixture.parts(table)
+        added = mixture.allocation.width - counts.shape[-1]
+        return torch.cat([counts, pad(statistics, (added, 0))], -1) if added else table
 
     def _admitting(self, rows: Rows, groups: Any) -> tuple[Mixture, Rows]:
         """This mixture, or a copy if the rows have new groups; and the rows with their groups."""
         allocation = copy.copy(self.allocation)
         allocation._buffers = dict(allocation._buffers)  # which are replaced, never changed
         mixture = Mixture(allocation, self.family)
-        rows = self._grouped(mixture, rows, groups, afresh=False)
+        rows = replace(rows, groups=allocation.admit(groups, len(rows), rows.device, afresh=False))
         return (self._mixture if allocation.width == self.allocation.width else mixture), rows
 
     def _guide(self, x: Any, groups: Any, sample_weight: Any, **options: Any) -> None:
@@ -138,24 +242,39 @@ class MixtureModel(MixtureQueries):
             if self._schema is None:
                 self._start(x, groups, sample_weight, total)
             mixture, rows = self._admitting(self._read(x, sample_weight), groups)
-            total = _total(total, rows)
+            total = _total(total, len(rows))
             if mixture.allocation is not self.allocation:
                 self.table.write(mixture, self._widened(mixture))
-                self.allocation = mixture.allocation
+                self.allocation, self._memory = mixture.allocation, None
         return Program(
             self.name, self._mixture, self.table, rows, places, batch_size, total, marginalize
         )
 
     def _start(self, x: Any, groups: Any, sample_weight: Any, total: int | None) -> None:
-        rows, schema = self._read_new(x, sample_weight)
-        mixture, factor = self._fresh(rows, schema), _total(total, rows) / len(rows)
-        rows = self._grouped(mixture, rows, groups, afresh=True)
-        first = start(mixture, rows.detach().counted(), make_generator(None, rows.x.device))
-        self._adopt(mixture, first.extrapolated(mixture, factor), rows, schema)
+        mixture, rows, schema = open_table(self, Part(x, groups, sample_weight), is_warm=False)
+        first = start(mixture, rows, make_generator(None, rows.device))
+        self._adopt(
+            mixture, first.extrapolated(mixture, _total(total, len(x)) / len(x)), rows, schema
+        )
 
 
-def _total(total: int | None, rows: Rows) -> int:
-    return len(rows) if total is None else as_count(total, "total", minimum=len(rows))
+def _identity(mixture: Mixture, data: Data, is_loader: bool) -> dict[str, Any]:
+    """What a checkpoint must share with this fit. A loader's rows may differ from run to run."""
+    total = torch.zeros((), dtype=torch.float64, device=data.device)
+    for chunk in () if is_loader else data.chunks(1):
+        sums = chunk.x.abs().nansum(1, dtype=torch.float64)
+        total += (sums if chunk.groups is None else sums * (chunk.groups + 1)).sum()
+    return {
+        "number of rows": len(data),
+        "number of columns": data.dim,
+        "total weight": float(data.mass),
+        "checksum": float(*data.ranks.sum(total)),
+        "settings": mixture.settings(),
+    }
+
+
+def _total(total: int | None, rows: int) -> int:
+    return rows if total is None else as_count(total, "total", minimum=rows)
 
 
 def _length(groups: Any) -> int:

@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from torchbnp.inference.data import Data
 from torchbnp.inference.fit import rehearse
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.moves import Moves
@@ -25,12 +26,12 @@ class _ThriftyMoves(Moves):
 
     _may_delete = True
 
-    def delete(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def delete(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         if self._may_delete:
             state, self._may_delete = super().delete(mixture, rows, state)
         return state, self._may_delete
 
-    def reassign(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+    def reassign(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
         return state, False
 
 
