@@ -1,9 +1,9 @@
-"""A vector of floats for Numba, held in registers.
+"""A vector of numbers for Numba, held in registers.
 
 Numba vectorises simple loops by itself, but cannot keep a block of accumulators in registers,
 which is what a matrix product needs to approach the processor's peak. These vectors support
-``+``, ``-`` and ``*`` with each other and with a scalar on the right. LLVM maps any width onto
-the registers that the processor has.
+arithmetic and comparisons with each other and with a scalar on the right. LLVM maps any width
+onto the registers that the processor has.
 """
 
 import operator
@@ -24,7 +24,7 @@ WIDE = 256 if _HAS_AVX512 else 64
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: types.Float, lanes: int) -> None:
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"Vector({dtype}, {lanes})")
 
@@ -90,16 +90,93 @@ def aligned_zeros(size: int, dtype: Any) -> np.ndarray[Any, Any]:
     return buffer[skip : skip + size]
 
 
-def _define(operation: Any, instruction: str) -> None:
+@intrinsic
+def prefetch(typing: Any, array: Any, start: Any) -> Any:
+    """Start fetching the cache line at flat index ``start``, which may be out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(cgutils.int32_t, (0, 3, 1)))
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
+def where(typing: Any, mask: Any, left: Any, right: Any) -> Any:
+    """Lanes of ``left`` where ``mask`` holds, and of ``right``, a vector or a scalar, elsewhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(args[0], args[1], _operand(builder, args[2], left.lanes))
+
+    return left(mask, left, _operand_type(left, right)), generate
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of the lanes of a vector of floats, by halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = args[0]
+        while half := value.type.count // 2:
+            lanes = ir.VectorType(cgutils.int32_t, half)
+            low, high = (
+                builder.shuffle_vector(value, value, lanes(list(range(first, first + half))))
+                for first in (0, half)
+            )
+            value = builder.fadd(low, high)
+        return builder.extract_element(value, cgutils.int32_t(0))
+
+    return vector.dtype(vector), generate
+
+
+def _conversion(instruction: str, dtype: types.Type) -> Any:
+    @intrinsic
+    def convert(typing: Any, vector: Any) -> Any:
+        result = Vector(dtype, vector.lanes)
+        return result(vector), lambda context, builder, _, args: getattr(builder, instruction)(
+            args[0], context.get_value_type(result)
+        )
+
+    return convert
+
+
+truncate = _conversion("fptosi", types.int32)
+bits_of = _conversion("bitcast", types.int32)
+from_bits = _conversion("bitcast", types.float32)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _operand_type(left: Vector, right: types.Type) -> types.Type:
+    return left if isinstance(right, Vector) else left.dtype
+
+
+def _operand(builder: Any, value: Any, lanes: int) -> Any:
+    return value if isinstance(value.type, ir.VectorType) else _broadcast(builder, value, lanes)
+
+
+def _define(operation: Any, on_floats: str | None, on_integers: str | None) -> None:
+    """Give vectors an operator, from LLVM's instructions or the sign of a comparison."""
+    is_comparison = on_floats in ("==", "<", ">")
+
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
-        is_vector = isinstance(right, Vector)
+        is_float = isinstance(left.dtype, types.Float)
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            other = args[1] if is_vector else _broadcast(builder, args[1], left.lanes)
-            return getattr(builder, instruction)(args[0], other, flags=("contract",))
+            pair = args[0], _operand(builder, args[1], left.lanes)
+            if is_comparison:
+                return (builder.fcmp_ordered if is_float else builder.icmp_signed)(on_floats, *pair)
+            if is_float:
+                return getattr(builder, str(on_floats))(*pair, flags=("contract",))
+            return getattr(builder, str(on_integers))(*pair)
 
-        return left(left, left if is_vector else left.dtype), generate
+        result = Vector(types.boolean, left.lanes) if is_comparison else left
+        return result(left, _operand_type(left, right)), generate
 
     def implementation(left: Any, right: Any) -> Any:
         return apply(left, right)
@@ -109,6 +186,12 @@ def _define(operation: Any, instruction: str) -> None:
         return implementation if isinstance(left, Vector) else None
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+_define(operator.add, "fadd", "add")
+_define(operator.sub, "fsub", "sub")
+_define(operator.mul, "fmul", "mul")
+_define(operator.truediv, "fdiv", None)
+_define(operator.and_, None, "and_")
+_define(operator.or_, None, "or_")
+_define(operator.eq, "==", "==")
+_define(operator.lt, "<", "<")
+_define(operator.gt, ">", ">")

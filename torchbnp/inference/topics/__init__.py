@@ -1,0 +1,1 @@
+"""Collapsed inference for the hierarchical Dirichlet process topic model."""

@@ -1,0 +1,191 @@
+"""A whole fit: sweeps and moves judged on withheld tokens, and then a polish on all of them."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbnp.inference.ranks import ALONE, Ranks
+from torchbnp.inference.topics import moves
+from torchbnp.inference.topics.chain import Chain, State
+from torchbnp.inference.topics.corpus import Corpus
+from torchbnp.inference.topics.judge import Judge
+from torchbnp.inference.topics.local import document_counts
+from torchbnp.inference.topics.posterior import Prior, Topics
+
+_ROUND = 10  # sweeps
+_GRACE = 3  # rounds in which new topics may grow apart before they are judged
+_POLISH, _AVERAGED = 40, 20  # sweeps
+_FEW = 4  # merges, of which one is tried alone if together they fail
+_CLEAR = 0.75  # a fit that ends with more of the topics that it tried has no clear number
+_WORTH = 0.1  # of the tolerance: the nats a word that each added topic must gain
+
+
+class Record(NamedTuple):
+    """One event of a fit: ``"sweeps"``, ``"merge"``, ``"split"``, ``"undo"`` or ``"epoch"``.
+
+    ``score`` is the latest in nats a withheld word.
+    """
+
+    sweep: int
+    kind: str
+    num_components: int
+    score: float
+
+
+class Settings(NamedTuple):
+    max_sweeps: int = 2000
+    tolerance: float = 1e-3
+
+
+Report = Callable[[Topics, Record], None]
+
+
+class _Mark(NamedTuple):
+    """A state to compare with or go back to."""
+
+    state: State
+    logs: Tensor
+    score: float
+
+
+class _OutOfSweeps(Exception):
+    pass
+
+
+class Search:
+    """Settles the topics, then splits them and settles again for as long as that gains.
+
+    Attributes:
+        history: What it has done.
+        converged: Whether it stopped by itself.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        first: Topics | Prior,
+        settings: Settings,
+        seed: int,
+        ranks: Ranks = ALONE,
+        report: Report = lambda topics, record: None,
+    ) -> None:
+        self.corpus, self.settings, self._report = corpus, settings, report
+        self._generator = torch.Generator().manual_seed(seed)
+        self._judge = Judge(corpus, seed, ranks)
+        self._before = first if isinstance(first, Topics) else None
+        if isinstance(first, Topics):
+            state = State(first, document_counts(first, self._judge.seen, _ROUND))
+        else:
+            state = moves.start(corpus, first, self._generator, ranks)
+        self.chain = Chain(self._judge.seen, state, ranks)
+        self._polish = min(_POLISH, (settings.max_sweeps + 2) // 3)
+        self._worth = _WORTH * settings.tolerance * self._judge.tokens
+        self.history: list[Record] = []
+        self.converged, self._score, self._logs = False, -math.inf, torch.empty(0)
+
+    def run(self, sweeps_done: int = 0) -> Topics:
+        """The fitted topics, heaviest first."""
+        chain = self.chain
+        chain.sweeps = sweeps_done
+        try:
+            self._settle(_GRACE if self._before is None else 1)
+            self._grow()
+            if len(chain.topics) <= _CLEAR * max(r.num_components for r in self.history):
+                self._prune()
+            self.converged = True
+        except _OutOfSweeps:
+            pass
+        chain.read(self.corpus)
+        averaged = min(_AVERAGED, (self._polish + 1) // 2)
+        for done in range(averaged, self._polish, _ROUND):
+            chain.advance(min(_ROUND, self._polish - done))
+        chain.advance(averaged, calm=True)
+        self._note("sweeps")
+        return chain.topics.heaviest_first().named_after(self._before, chain.ranks)
+
+    def _grow(self) -> None:
+        """Double the topics, or fill the truncation, while the new ones earn their keep."""
+        while moves.room_to_split(self.chain.topics):
+            before, size = self._mark(), len(self.chain.topics)
+            self._move("split", moves.split(before.state, self._generator))
+            self._settle(_GRACE)
+            gain, added = (
+                self._judge.compare(self._logs, before.logs),
+                len(self.chain.topics) - size,
+            )
+            if gain.nats < (self._worth * added if added > 0 else 0):
+                self._undo(before)
+                return
+            if gain.nats < 2 * gain.error or added <= 0:
+                return
+
+    def _prune(self) -> None:
+        """Try the cheapest merges that lose at first: a blend of other topics goes only so."""
+        if self.history[-1].kind == "undo":
+            self._round()
+        best, most = self._mark(), len(self.chain.topics)
+        while True:
+            pairs, margins = moves.rank_merges(self.chain, self._judge)
+            if not len(margins):
+                return
+            number = min(most, max(1, int((margins > margins.median() / 2).sum())))
+            before = self._mark()
+            self._move("merge", moves.merge(before.state, pairs[:, :number]))
+            self._settle(_GRACE - 1)
+            removed = len(best.state.topics) - len(self.chain.topics)
+            gain = self._judge.compare(self._logs, best.logs)
+            if gain.nats + gain.error + 1 < -(self._worth + 1) * removed:
+                self._undo(before)
+                if not 1 < number <= _FEW:
+                    return
+                most = 1
+                self._round()
+            elif self._score > best.score:
+                best = self._mark()
+
+    def _settle(self, grace: int) -> None:
+        """Sweep, and after ``grace`` rounds merge too, until neither changes much."""
+        for done in itertools.count(1):
+            previous = self._score
+            self._round()
+            if done >= grace:
+                pairs, margins = moves.rank_merges(self.chain, self._judge)
+                state = self.chain.state
+                if (margins > 0).any():
+                    state = moves.merge(state, pairs[:, margins > 0])
+                state = moves.without_empty(state)
+                if len(state.topics) < len(self.chain.topics):
+                    self._move("merge", state)
+                elif self._score - previous < self.settings.tolerance:
+                    return
+
+    def _round(self) -> None:
+        chain, judge = self.chain, self._judge
+        left = self.settings.max_sweeps - self._polish - chain.sweeps
+        if left <= 0:
+            raise _OutOfSweeps
+        chain.advance(min(left, _ROUND))
+        found = judge.assess(chain)
+        chain.topics = judge.learn(chain, found)
+        self._logs, self._score = found.logs, judge.score(found.logs)
+        self._note("sweeps")
+
+    def _mark(self) -> _Mark:
+        state = State(self.chain.topics, self.chain.document_counts.clone())
+        return _Mark(state, self._logs, self._score)
+
+    def _undo(self, mark: _Mark) -> None:
+        self._logs, self._score = mark.logs, mark.score
+        self._move("undo", mark.state)
+
+    def _move(self, kind: str, state: State) -> None:
+        self.chain.restart(state)
+        self._note(kind)
+
+    def _note(self, kind: str) -> None:
+        self.history.append(Record(self.chain.sweeps, kind, len(self.chain.topics), self._score))
+        self._report(self.chain.topics, self.history[-1])
