@@ -105,6 +105,19 @@ def test_gathering_and_summing_by_group(rows, dtype, device):
     torch.testing.assert_close(ops.add_by_group(values, table, groups), added)
 
 
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_the_triton_forms_match_the_plain_ones(size, triton_device):
+    from torchbnp.ops import groups_cuda
+
+    values, table = torch.rand(2, 700).round(decimals=1), torch.rand(2, size).double()
+    groups = torch.randint(size, (700,))
+    total, logits = table.to(triton_device, copy=True), values.to(triton_device, copy=True)
+    groups_cuda.sum_by_group(total, logits, groups.to(triton_device))
+    groups_cuda.add_by_group(logits, table.float().to(triton_device), groups.to(triton_device))
+    torch.testing.assert_close(total.cpu(), ops.sum_by_group(table.clone(), values.T, groups))
+    torch.testing.assert_close(logits.cpu().T, ops.add_by_group(values.T, table, groups))
+
+
 def allocation_of(groups, **options):
     allocation = HierarchicalSticks(**options)
     allocation.admit(groups, len(groups), torch.device("cpu"), afresh=True)

@@ -82,6 +82,7 @@ NAMES = np.array(["a", "b", "c", "d"])
         lambda g: list(NAMES[g]),
         lambda g: torch.tensor(g)[:, None],
         lambda g: 10**12 * g - 7,
+        lambda g: 3 * g + 1,
         lambda g: g / 2,
         lambda g: g.astype(np.uint8),
         lambda g: pd.Series(NAMES[g], index=-np.arange(len(g)), dtype="category"),
@@ -130,8 +131,9 @@ def test_bad_labels_name_their_cause_and_change_nothing(small, groups, message):
 
 def test_labels_of_another_kind_do_not_pass_for_new_groups(small):
     x, groups, _, model = small
-    with pytest.raises(TypeError, match="labels such as '0', but the fitted ones are such as 0"):
+    with pytest.raises(TypeError, match="the label '0', which was fitted as 0"):
         model.predict(x, groups.astype(str))
+    assert torch.equal(model.log_prob(x, "new"), model.log_prob(x, groups + 4))
     with pytest.raises(ValueError, match=r"2 level\(s\), but 1 were fitted"):
         model.predict(x, np.stack([groups, groups], 1))
 
@@ -165,6 +167,9 @@ def test_a_new_group_follows_the_innermost_known_one_that_it_lies_in(nested):
     assert model.log_prob([0.0], ("ann", 9)) > model.log_prob([0.0]) + 0.4
     torch.testing.assert_close(model.log_prob(x, ("cy", 1)), model.log_prob(x))
     assert torch.equal(model.log_prob(x, frame[["sample", "patient"]]), model.log_prob(x, frame))
+    assert torch.equal(
+        model.log_prob(x, (frame["patient"], frame["sample"])), model.log_prob(x, frame)
+    )
     _, drawn = model.sample(4000, ("bo", 2), seed=0, labels=True)
     assert abs((drawn == own).double().mean() - model.group_weights[4, own]) < 0.02
 

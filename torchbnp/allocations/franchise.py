@@ -15,7 +15,7 @@ from torch import Tensor
 from torchbnp.allocations.seats import Seats, log_normalizer, seated
 from torchbnp.allocations.sticks import Sticks
 
-_ROUNDS, _ROUNDS_PER_LEVEL = 2, 5
+_LATE_ROUNDS, _ROUNDS_PER_LEVEL = 2, 5
 _TINY = 1e-300
 
 
@@ -43,7 +43,9 @@ class Franchise:
         self.sticks, self.concentrations, self.parents = top, concentrations, parents
         self._log_weights: dict[torch.dtype, Tensor] = {}
 
-        def log_top(tables: Tensor) -> Tensor:
+        def log_top(tables: Tensor, is_late: bool) -> Tensor:
+            if not is_late:
+                return _rough_log_weights(tables, top.concentration)
             ordered, self.order = tables.sort(descending=True, stable=True)
             self.tables, self.top = tables, top.posterior(ordered[:, None])
             logs = top.expected_log_weights(self.top)[: len(tables)]
@@ -99,10 +101,9 @@ class Franchise:
             for level in self.levels[:-1]
         ]
 
-        def log_top(tables: Tensor) -> Tensor:
-            return (tables + 1).digamma() - (left + tables.sum(1, True) + 1).digamma()
-
-        levels, tables, terms = self._settle(added, log_top, [*others, 0])
+        levels, tables, terms = self._settle(
+            added, lambda tables, _: _rough_log_weights(tables, left), [*others, 0]
+        )
         gain = self.sticks.evidence_gain(self.tables[:, None], removed, tables[..., None])
         gain = gain + terms.sum(1) - self.terms[removed].sum(1)
         for beta, new, old in zip(self.concentrations, levels[:-1], self.levels, strict=False):
@@ -112,13 +113,16 @@ class Franchise:
         return gain
 
     def _settle(
-        self, counts: Tensor, log_top: Callable[[Tensor], Tensor], others: Sequence[Tensor | int]
+        self,
+        counts: Tensor,
+        log_top: Callable[[Tensor, bool], Tensor],
+        others: Sequence[Tensor | int],
     ) -> tuple[list[Level], Tensor, Tensor]:
         """The levels, the top's tables, and each component's own terms of the evidence.
 
         Args:
             counts: ``... x K x G``, of the innermost groups.
-            log_top: ``E log π`` at the top, from its tables.
+            log_top: ``E log π`` at the top, from its tables. Only late rounds need it exactly.
             others: For each level, what other components add to its groups' totals.
         """
         sizes = [1, *map(len, self.parents)]
@@ -128,7 +132,8 @@ class Franchise:
             return Level(counts, counts.sum(-2, keepdim=True) + others[depth], seats, counts)
 
         levels = [level(len(self.parents) - 1, counts)] * len(self.parents)
-        for sweep in range(_ROUNDS + _ROUNDS_PER_LEVEL * len(levels)):
+        rounds = _LATE_ROUNDS + _ROUNDS_PER_LEVEL * len(levels)
+        for sweep in range(rounds):
             for depth in reversed(range(len(levels))):
                 seats, priors = levels[depth][2:]
                 tables = seats.tables(priors) if sweep else seats.fewest_tables
@@ -136,7 +141,7 @@ class Franchise:
                     levels[depth - 1] = level(depth - 1, tables)._replace(
                         priors=levels[depth - 1].priors
                     )
-            logs = [log_top(tables[..., 0])[..., None]]
+            logs = [log_top(tables[..., 0], sweep >= rounds - _LATE_ROUNDS)[..., None]]
             for depth, beta in enumerate(self.concentrations):
                 priors = (beta * logs[-1].exp()).clamp_(min=_TINY)
                 counts, totals, _, _ = levels[depth] = levels[depth]._replace(priors=priors)
@@ -150,6 +155,11 @@ class Franchise:
             for level, counts, log in zip(levels, passed_up, logs, strict=True)
         ]
         return levels, tables[..., 0], torch.stack(terms).sum(0)
+
+
+def _rough_log_weights(tables: Tensor, rest: Tensor) -> Tensor:
+    """``E log π`` but for the order of the sticks, beside ``rest`` other tables."""
+    return (tables + 1).digamma() - (tables.sum(-1, True) + rest + 1).digamma()
 
 
 def _inherit(values: Tensor, parents: Tensor) -> Tensor:

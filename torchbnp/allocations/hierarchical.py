@@ -17,7 +17,7 @@ from torchbnp.distributions import GroupSticks, log_stick_weights
 from torchbnp.ops.groups import add_by_group, sum_by_group
 
 _STRIDES = (1, 5, 25, 125)  # multiples of a safe step in log β
-_LONGEST_STRIDE = 2.0
+_LONGEST_STRIDE, _SETTLED = 2.0, 2e-5
 _SLIGHT_COUNT = 0.1
 
 
@@ -192,14 +192,13 @@ def _climb(beta: Tensor, level: Level) -> Tensor:
     a few multiples of it is taken.
     """
     _, totals, seats, priors = level
-    slopes = (
-        (beta + totals.clamp(min=1)).digamma() - (beta + 1).digamma() + totals.clamp(max=1) / beta
-    )
-    safe = ((1 + seats.tables(priors).sum()) / (beta * (slopes.sum() + 2 / (1 + beta)))).log()
-    factors = (
-        torch.stack([safe * n for n in _STRIDES]).clamp(-_LONGEST_STRIDE, _LONGEST_STRIDE).exp()
-    )
+    rate = ((beta + totals.clamp(min=1)).digamma() - (beta + 1).digamma()).sum() + 2 / (1 + beta)
+    safe = ((1 + seats.tables(priors).sum()) / (beta * rate + totals.clamp(max=1).sum())).log()
+    if safe.abs() < _SETTLED:
+        return beta * safe.exp()
+    factors = (safe * safe.new_tensor(_STRIDES)).clamp(-_LONGEST_STRIDE, _LONGEST_STRIDE).exp()
     rising = torch.stack([seats.log_rising(priors * factor).sum() for factor in factors])
     betas = beta * factors
-    scores = rising - log_normalizer(betas[:, None], totals).sum(1) + _log_prior(betas)
-    return betas.gather(0, scores.argmax(0, keepdim=True))[0]
+    return betas[
+        (rising - log_normalizer(betas[:, None], totals).sum(1) + _log_prior(betas)).argmax()
+    ]

@@ -21,13 +21,21 @@ class Coded(NamedTuple):
 
 
 def label_columns(
-    groups: Any, rows: int, names: tuple[str, ...] | None
+    groups: Any, rows: int, depth: int, names: tuple[str, ...] | None
 ) -> tuple[list[Any], tuple[str, ...] | None]:
     """A column of labels for each level, outermost first, and their names if they have any.
 
-    One label, or a tuple of one for each level, stands for every row and gives columns of one.
-    A data frame whose columns are the first of ``names`` is put in their order.
+    One label, or a tuple of one for each of up to ``depth`` levels, stands for every row and gives
+    columns of one. A data frame whose columns are the first of ``names`` is put in their order.
     """
+    if (
+        isinstance(groups, tuple | list)
+        and 0 < len(groups) != rows
+        and all(_is_column(c, rows) for c in groups)
+    ):
+        return [label_columns(column, rows, 0, None)[0][0] for column in groups], None
+    if isinstance(groups, tuple) and 0 < len(groups) <= depth and not isinstance(groups[0], tuple):
+        return [np.array([label], dtype=object) for label in groups], None
     frame, found = nw.from_native(groups, pass_through=True, allow_series=True), None
     if isinstance(frame, nw.DataFrame):
         order = list(frame.columns)
@@ -53,6 +61,10 @@ def label_columns(
     return columns, found
 
 
+def _is_column(value: Any, rows: int) -> bool:
+    return (isinstance(value, list) or getattr(value, "shape", ()) != ()) and len(value) == rows
+
+
 def _split(array: Any) -> list[Any]:
     if array.ndim == 1 and len(array) and isinstance(array[0], tuple | list):  # as a MultiIndex
         if any(not isinstance(row, tuple | list) or len(row) != len(array[0]) for row in array):
@@ -68,10 +80,8 @@ def _split(array: Any) -> list[Any]:
 
 def encode(column: Any, device: torch.device) -> Coded:
     """Code a one-dimensional tensor or array. Equal numbers are one label, whatever their type."""
-    if isinstance(column, np.ndarray) and column.dtype.kind in "bi":
-        column = torch.from_numpy(np.require(column, np.int64, ["C", "W"]))
-    if isinstance(column, Tensor) and not column.is_floating_point():
-        values, codes = distinct(column.to(device, torch.long))
+    if (whole := whole_numbers(column)) is not None:
+        values, codes = distinct(whole.to(device))
         return Coded(codes, values.tolist())
     if isinstance(column, np.ndarray) and column.dtype.kind in "mM":
         column = column.astype(f"{column.dtype.kind}8[us]")  # which Python's types can hold
@@ -90,6 +100,14 @@ def encode(column: Any, device: torch.device) -> Coded:
     code = {cell: places[label] for cell, label in seen.items()}.__getitem__
     codes = torch.from_numpy(np.fromiter(map(code, cells), np.int64, len(cells)))
     return Coded(codes.to(device), labels)
+
+
+def whole_numbers(values: Any) -> Tensor | None:
+    """A tensor or plain array of integers or booleans as a long tensor; otherwise ``None``."""
+    is_array = isinstance(values, np.ndarray) and not isinstance(values, np.ma.MaskedArray)
+    if is_array and np.can_cast(values.dtype, np.int64):
+        return torch.from_numpy(np.require(values, np.int64, ["C", "W", "E"]))
+    return values.long() if isinstance(values, Tensor) and not values.is_floating_point() else None
 
 
 def distinct(values: Tensor) -> tuple[Tensor, Tensor]:

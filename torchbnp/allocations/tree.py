@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchbnp.allocations.labels import Label, distinct, encode, label_columns
+from torchbnp.allocations.labels import Label, distinct, encode, label_columns, whole_numbers
 
 Level = dict[tuple[int, Label], int]
+
+_SPARSEST = 16  # entries of a table of labels for each that is in use
+_CHECKED_LABELS = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ class Tree:
 
     def admit(self, groups: Any, rows: int, device: torch.device) -> tuple["Tree", Tensor]:
         """A tree that also has the new groups, which is this one if none is; and the places."""
-        columns, names = label_columns(self._whole(groups, rows), rows, self.names)
+        if (known := self._look_up(groups, rows, device)) is not None:
+            return self, known
+        columns, names = label_columns(groups, rows, len(self.levels), self.names)
         if self.levels and len(columns) != len(self.levels):
             raise self._wrong_depth(len(columns))
         nodes, levels = None, list(self.levels) or [{} for _ in columns]
@@ -43,6 +49,7 @@ class Tree:
             keys, codes = _keys(nodes, column, device)
             found = list(map(levels[depth].get, keys))
             if None in found:
+                _require_same_kind(keys, levels[depth])
                 level = levels[depth] = dict(levels[depth])
                 found = [level.setdefault(key, len(level)) for key in keys]
             nodes = _spread(found, codes)
@@ -62,10 +69,12 @@ class Tree:
 
     def locate(self, groups: Any, rows: int, device: torch.device) -> Tensor:
         """The place of each row's group, or else of the innermost known one that it lies in."""
+        if (known := self._look_up(groups, rows, device)) is not None:
+            return known
         offset = sum(map(len, self.levels))
         nodes, places = None, torch.full((1,), offset, device=device)
         if groups is not None:
-            columns, _ = label_columns(self._whole(groups, rows), rows, self.names)
+            columns, _ = label_columns(groups, rows, len(self.levels), self.names)
             if len(columns) > len(self.levels):
                 raise self._wrong_depth(len(columns))
             for level, column in zip(self.levels, columns, strict=False):
@@ -76,13 +85,35 @@ class Tree:
                 places = (nodes + offset).where(nodes >= 0, places)
         return places.expand(rows)
 
-    def _whole(self, groups: Any, rows: int) -> Any:
-        """A tuple of one label for each level names one group for all rows."""
-        is_path = isinstance(groups, tuple) and not isinstance(groups[:1] and groups[0], tuple)
-        is_nested = len(self.levels) > 1
-        return (
-            [groups] * rows if is_path and is_nested and len(groups) <= len(self.levels) else groups
-        )
+    def _look_up(self, groups: Any, rows: int, device: torch.device) -> Tensor | None:
+        """A short cut for an array of whole numbers that are all known labels."""
+        numbers = whole_numbers(groups)
+        if numbers is None or numbers.shape != (rows,) or self._table is None:
+            return None
+        numbers, table = numbers.to(device), self._table
+        low, high = map(int, numbers.aminmax())
+        if low < 0 or high >= len(table):
+            return None
+        if self._is_plain:
+            return numbers
+        places = table.to(device)[numbers]
+        return places if places.min() >= 0 else None
+
+    @cached_property
+    def _table(self) -> Tensor | None:
+        """Each label's place, or -1, for one level whose labels are small whole numbers."""
+        labels: list[Any] = [label for level in self.levels for _, label in level]
+        most = _SPARSEST * len(labels)
+        if len(self.levels) != 1 or not all(type(n) is int and 0 <= n < most for n in labels):
+            return None
+        with torch.inference_mode(False):
+            return torch.full((most,), -1).index_put_(
+                (torch.tensor(labels),), torch.arange(len(labels))
+            )[: max(labels) + 1]
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return all(label == place for (_, label), place in self.levels[0].items())
 
     def _wrong_depth(self, depth: int) -> ValueError:
         return ValueError(f"groups has {depth} level(s), but {len(self.levels)} were fitted")
@@ -105,9 +136,10 @@ def _spread(values: list[Any], codes: Tensor) -> Tensor:
 
 def _require_same_kind(keys: list[tuple[int, Label]], level: Level) -> None:
     """Labels read as text once and as numbers another time would all pass for new groups."""
-    is_text = isinstance(keys[0][1], str)
-    if not any(isinstance(label, str) == is_text for _, label in level):
-        raise TypeError(
-            f"groups holds labels such as {keys[0][1]!r}, but the fitted ones are such as "
-            f"{next(iter(level))[1]!r}; to predict for a new group, leave groups out"
-        )
+    for parent, label in keys[:_CHECKED_LABELS]:
+        is_digits = isinstance(label, str) and label.removeprefix("-").isdecimal()
+        twin = int(label) if is_digits else str(label)
+        if (parent, label) not in level and (parent, twin) in level:
+            raise TypeError(
+                f"groups has the label {label!r}, which was fitted as {twin!r}; convert the labels"
+            )

@@ -55,7 +55,8 @@ class Learner:
         size = self.step_size(self.steps) if callable(self.step_size) else self.step_size
         if size is None:
             size = step_size(self.steps, len(batch.rows) / batch.total)
-        components = components._replace(table=components.table.lerp(target, check_step_size(size)))
+        table = target if size == 1 else components.table.lerp(target, check_step_size(size))
+        components = components._replace(table=table)
         mixture.learn_prior(posterior)
         self.steps += 1
         if self.moves_every is None:

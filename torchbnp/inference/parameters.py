@@ -39,7 +39,9 @@ class TableParameters(nn.Module):
 
     def table(self, mixture: Mixture, blocks: list[Tensor]) -> Tensor:
         """The table, differentiable in ``blocks``, which stand for the live blocks."""
-        log_counts, free = mixture.parts(torch.cat(blocks)[: len(self)])
+        log_counts, free = mixture.parts(
+            (torch.cat(blocks) if blocks[1:] else blocks[0])[: len(self)]
+        )
         return torch.cat([log_counts.exp(), mixture.family.constrain(free)], -1)
 
     def read(self, mixture: Mixture) -> Components:
@@ -50,9 +52,9 @@ class TableParameters(nn.Module):
     def write(self, mixture: Mixture, components: Components) -> None:
         counts, statistics = mixture.parts(components.table)
         free = torch.cat(
-            [counts.clamp(min=1e-30).log(), mixture.family.unconstrain(statistics)], -1
+            [counts.clamp(min=1e-30).log_(), mixture.family.unconstrain(statistics)], -1
         )
-        if not free.isfinite().all():
+        if not free.sum().isfinite():
             raise FloatingPointError("the components' statistics overflowed; rescale the data")
         self.ids, self.next_id = components.ids.clone(), self.next_id.new_tensor(components.next_id)
         first = 0

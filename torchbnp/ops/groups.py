@@ -3,26 +3,24 @@
 import torch
 from torch import Tensor
 
-from torchbnp.ops.dispatch import is_fusable
+from torchbnp.ops.dispatch import fused_form, is_fusable
 
 
 def add_by_group(logits: Tensor, table: Tensor, groups: Tensor) -> Tensor:
     """``logits[..., n, k] + table[..., k, groups[n]]``, which may overwrite ``logits``."""
-    if is_fusable(logits, 1, table) and logits.mT.is_contiguous():
-        from torchbnp.ops import groups_cpu
-
-        groups_cpu.add_by_group(logits.mT, table.to(logits.dtype), groups)
+    if logits.mT.is_contiguous() and (fused := fused_form("groups", logits, 1, table)):
+        fused.add_by_group(logits.mT, table.to(logits.dtype), groups)
         return logits
     return logits + table.to(logits.dtype).index_select(-1, groups).mT
 
 
 def sum_by_group(total: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
     """Add ``... x N x K`` weights to their groups' columns of the float64 ``total``, in place."""
-    if is_fusable(weights, 1) and weights.mT.is_contiguous() and total.is_contiguous():
-        from torchbnp.ops import groups_cpu
-
-        groups_cpu.sum_by_group(total, weights.mT, groups)
-        return total
+    flat = weights.mT.flatten(0, -2)
+    if flat.is_contiguous() and (fused := fused_form("groups", flat.T, 1)):
+        sums = total if total.is_contiguous() else total.new_zeros(total.shape)
+        fused.sum_by_group(sums.view(len(flat), -1), flat, groups)
+        return total if sums is total else total.add_(sums)
     return total.index_add_(-1, groups, weights.mT.double())
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchbnp.ops.threads import run_parallel
 
 Array = np.ndarray[Any, Any]
+_TILE = 1024
 
 
 def add_by_group(logits: Tensor, table: Tensor, groups: Tensor) -> None:
@@ -45,8 +46,13 @@ def _add(threads: int, logits: Array, table: Array, groups: Array) -> None:
 
 @njit(cache=True)
 def _add_row(logits: Array, table: Array, groups: Array) -> None:
-    for n in range(len(logits)):
-        logits[n] += table[groups[n]]
+    gathered = np.empty(_TILE, table.dtype)  # apart from the addition, which then vectorises
+    for first in range(0, len(logits), _TILE):
+        tile, some = logits[first : first + _TILE], groups[first : first + _TILE]
+        for n in range(len(tile)):
+            gathered[n] = table[some[n]]
+        for n in range(len(tile)):
+            tile[n] += gathered[n]
 
 
 @njit(cache=True, parallel=True)
@@ -61,8 +67,19 @@ def _sum(threads: int, total: Array, weights: Array, groups: Array) -> None:
 
 @njit(cache=True)
 def _sum_row(total: Array, weights: Array, groups: Array) -> None:
-    for n in range(len(weights)):
-        total[groups[n]] += weights[n]
+    """Most weights are zero. The others are listed with no branch, and then added."""
+    listed = np.empty(_TILE, np.uint32)
+    for first in range(0, len(weights), _TILE):
+        tile, some, count = (
+            weights[first : first + _TILE],
+            groups[first : first + _TILE],
+            np.uint32(0),
+        )
+        for n in range(len(tile)):
+            listed[count] = n
+            count += np.uint32(tile[n] != 0)
+        for n in listed[:count]:
+            total[some[n]] += tile[n]
 
 
 @njit(cache=True)
