@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import joblib
 import numpy as np
 import pandas as pd
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.impute import IterativeImputer
 from sklearn.mixture import BayesianGaussianMixture
 
 import torchbnp
 from benchmarks.harness import best_time, main, print_table
 from tests.planted import planted
-from torchbnp import DPMixture, GPRegression, HDPMixture
+from torchbnp import DPMixture, GPRegression, HDPMixture, families
 from torchbnp.estimators import DPGaussianMixture, GPRegressor
 
 BUDGET = 0.1  # seconds of repeats for each figure
@@ -104,6 +106,52 @@ def mixtures(options: argparse.Namespace) -> None:
         yield Call("DPMixture.elbo", on_rows(model.elbo, x))
         yield Call("HDPMixture.elbo", on_rows(grouped.elbo, x, groups))
         yield Call("HDPMixture.adapt", on_rows(grouped.adapt, x, groups + 20))
+
+    report(calls(), (1, 10_000, 100_000))
+
+
+def family_tables() -> dict[str, tuple[Any, Any]]:
+    """For each family, 100,000 rows that suit it, from the same ten components."""
+    (x, labels), rng = clusters(), np.random.default_rng(0)
+    shares = rng.dirichlet(np.full(40, 0.2), COMPONENTS)[labels]
+    counts, inputs = rng.poisson(100 * shares).astype(float), rng.normal(size=x.shape)
+    targets = (inputs * rng.normal(size=(COMPONENTS, COLUMNS))[labels]).sum(1) + 0.1 * x[:, 0]
+    mixed = (
+        pd.DataFrame(x)
+        .add_prefix("x")
+        .assign(flag=x[:, 0] > 0, kind=np.array([*"abc"])[labels % 3])
+    )
+    return {
+        "FixedGaussian": (families.FixedGaussian(), x),
+        "VonMisesFisher": (families.VonMisesFisher(), x / np.linalg.norm(x, axis=1, keepdims=True)),
+        "LinearRegression": (families.LinearRegression(), np.column_stack([inputs, targets])),
+        "Poisson": (families.Poisson(), counts),
+        "Multinomial": (families.Multinomial(), counts),
+        "Bernoulli": (families.Bernoulli(), counts.clip(max=1)),
+        "Categorical": (families.Categorical(), counts.clip(max=3)),
+        "Product, DataFrame": ("auto", mixed),
+    }
+
+
+def each_family(options: argparse.Namespace) -> None:
+    x = clusters()[0]
+    gappy = np.where(np.random.default_rng(0).random(x.shape) < 0.1, np.nan, x)
+    gappy[0, 0] = np.nan
+
+    def calls() -> Iterator[Call]:
+        for kind in ("tied", "diag", "spherical"):
+            model, peer = DPMixture(kind).fit(x[:2000], seed=0), their_mixture(x[:2000], kind)
+            yield Call(
+                f"log_prob, {kind}", on_rows(model.log_prob, x), on_rows(peer.score_samples, x)
+            )
+        for name, (family, rows) in family_tables().items():
+            model = DPMixture(family).fit(rows[:2000], seed=0)
+            yield Call(f"log_prob, {name}", on_rows(model.log_prob, rows))
+            yield Call(f"sample, {name}", on_count(model.sample))
+        model, imputer = DPMixture().fit(x[:2000], seed=0), IterativeImputer().fit(gappy[:2000])
+        yield Call("log_prob, with gaps", on_rows(model.log_prob, gappy))
+        yield Call("impute", on_rows(model.impute, gappy), on_rows(imputer.transform, gappy))
+        yield Call("conditional", on_rows(model.conditional, x, target=0))
 
     report(calls(), (1, 10_000, 100_000))
 
@@ -225,4 +273,7 @@ def files(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    main(__doc__, {"mixtures": mixtures, "regression": regression, "files": files})
+    main(
+        __doc__,
+        {"mixtures": mixtures, "families": each_family, "regression": regression, "files": files},
+    )

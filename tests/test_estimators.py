@@ -8,6 +8,7 @@ import pytest
 from gpytorch import kernels, means
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as their_kernels
 from sklearn.metrics import adjusted_rand_score
@@ -17,15 +18,17 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
+    check_set_output_transform_pandas,
+    check_transformer_get_feature_names_out,
     parametrize_with_checks,
 )
 
 from tests.gp.gp_reference import wave
 from tests.planted import planted
 from torchbnp import DPMixture
-from torchbnp.estimators import DPGaussianMixture, GPRegressor
+from torchbnp.estimators import DPGaussianMixture, GPRegressor, HDPTopics
 
-ESTIMATORS = [DPGaussianMixture(), GPRegressor()]
+ESTIMATORS = [DPGaussianMixture(), GPRegressor(), HDPTopics()]
 X, LABELS = planted([90, 60], 3)
 
 
@@ -65,6 +68,30 @@ def test_the_mixtures_attributes_are_scikit_learns_at_the_same_prior(kind):
         is_shared = kind == "tied" and name not in ("weights_", "means_")
         expected = expected if is_shared else expected[order]
         np.testing.assert_allclose(getattr(ours, name), expected, rtol=0.05, atol=0.02, strict=True)
+
+
+def test_a_finite_mixture_has_scikit_learns_weights():
+    given = {
+        "n_components": 2,
+        "weight_concentration_prior_type": "dirichlet_distribution",
+        "weight_concentration_prior": 50.0,
+    }
+    ours, theirs = DPGaussianMixture(**given).fit(X), BayesianGaussianMixture(**given).fit(X)
+    np.testing.assert_allclose(np.sort(ours.weights_), np.sort(theirs.weights_), atol=1e-3)
+    assert ours.weight_concentration_prior_ == 50
+
+
+def test_topics_name_their_columns():
+    check_set_output_transform_pandas("HDPTopics", HDPTopics())
+    check_transformer_get_feature_names_out("HDPTopics", HDPTopics())
+    texts = ["goal match team coach goal team", "vote party law senate vote law"] * 30
+    pipeline = make_pipeline(
+        CountVectorizer(), HDPTopics(random_state=0).set_output(transform="pandas")
+    )
+    search = GridSearchCV(pipeline, {"hdptopics__n_components": [1, None]}, cv=2).fit(texts)
+    shares = search.transform(texts)
+    assert list(shares.columns) == ["hdptopics0", "hdptopics1"]
+    assert adjusted_rand_score([0, 1] * 30, shares.idxmax(axis=1)) == 1
 
 
 def test_the_mixture_repeats_the_models_fit(device):

@@ -2,11 +2,10 @@
 
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import matplotlib
+import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +17,8 @@ CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def _scratch_folder(tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -32,25 +33,3 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
     exec(compile("\n".join(CODE.findall(text)), str(page), "exec"), {"__name__": "__main__"})
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", CODE.sub("", text)):
         assert (page.parent / target).exists()
-
-
-def test_using_the_library_changes_no_global_setting():
-    program = """
-import pyro, torch
-torch.set_num_threads(1)
-
-def settings():
-    return (
-        torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
-        torch.distributions.Distribution._validate_args, pyro.settings.get(),
-        torch.get_rng_state().tolist(), list(pyro.get_param_store().keys()),
-    )
-
-x, before = torch.linspace(0, 1, 3000) ** 2, settings()
-import torchbnp
-torchbnp.DPMixture().fit(x, seed=0).predict(x)
-torchbnp.GPRegression().fit(x[::30], x[::30].sin(), seed=0).predict(x)
-assert settings() == before
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

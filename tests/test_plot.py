@@ -13,7 +13,7 @@ from scipy import stats
 from torch.distributions import Normal
 
 from tests.planted import planted
-from torchbnp import DPMixture, GPRegression, HDPMixture, plot
+from torchbnp import DPMixture, GPRegression, HDPMixture, HDPTopicModel, plot
 from torchbnp.distributions import GEM, Dirichlet
 from torchbnp.inputs import NotFittedError
 from torchbnp.nn import DPMixturePrior
@@ -52,7 +52,12 @@ def regression():
 def test_each_returns_its_axes_keeps_text_as_text_and_draws_no_global_number(
     mixture, grouped, regression, ax
 ):
+    counts, words = np.kron(np.eye(2), np.tile([9, 3], (20, 1))), ["$a", "b$", "$^$", "d"]
+    topics = HDPTopicModel().fit(counts[:-5], vocabulary=words, seed=0)
     drawings = [
+        (lambda ax: plot.topic_words(topics, num_words=2, ax=ax), "0: $a b$"),
+        (lambda ax: plot.topic_words(topics, 1, ax=ax), "$^$"),
+        (lambda ax: plot.history(topics, ax=ax), "sweeps"),
         (lambda ax: plot.clusters(mixture, FRAME, ax=ax), "$5 to $9"),
         (lambda ax: plot.clusters(grouped, FRAME, GROUPS, num_clusters=1, ax=ax), r"$\bad$"),
         (lambda ax: plot.density(grouped, FRAME, column=1, group="_b", ax=ax), r"$\bad$"),
@@ -112,6 +117,12 @@ def test_the_density_is_the_models_and_lies_in_its_band(kind, ax, device):
     outline, top = ax.collections[0].get_paths()[0].vertices, curve.argmax()
     limits = outline[outline[:, 0] == grid[top], 1] / curve[top]
     assert 0.7 < limits.min() < 0.95 < 1.05 < limits.max() < 1.3
+
+
+@pytest.mark.parametrize("options", [{"num_components": 2}, {"truncation": 1}])
+def test_a_finite_mixtures_density_integrates_to_one(options, ax):
+    grid, curve = plot.density(DPMixture(**options).fit(X, seed=0), ax=ax).lines[0].get_data()
+    assert np.trapezoid(curve, grid) == pytest.approx(1, abs=0.01)
 
 
 def test_bars_are_the_weights(mixture, grouped, ax):

@@ -9,7 +9,7 @@ from gpytorch import kernels, means
 
 from tests.gp.gp_reference import wave
 from tests.planted import planted
-from torchbnp import DPMixture, GPRegression, HDPMixture
+from torchbnp import DPMixture, GPRegression, HDPMixture, HDPTopicModel
 from torchbnp.families import LinearRegression
 from torchbnp.inputs import NotFittedError
 from torchbnp.models.summaries import summarize_mixture
@@ -60,6 +60,12 @@ def test_categories_and_regressions_show_their_own_parameters():
     y = np.where(labels, -3, 2) * inputs + 0.01 * np.random.default_rng(0).normal(size=100)
     model = DPMixture(LinearRegression()).fit(np.column_stack([inputs, y]), seed=0)
     np.testing.assert_allclose(summarize_mixture(model).table["slope of x0"], [2, -3], atol=0.1)
+
+
+def test_a_topics_row_leads_with_its_words():
+    counts = np.kron(np.eye(2), np.tile([9, 3], (20, 1)))[:-5]
+    table = HDPTopicModel().fit(counts, vocabulary=[*"abcd"], seed=0).summary().table
+    assert [words[:4] for words in table["words"]] == ["a, b", "c, d"]
 
 
 def test_a_gps_table_is_in_the_users_units():

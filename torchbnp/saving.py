@@ -16,6 +16,7 @@ _MODELS: dict[str, tuple[str, tuple[str, ...]]] = {
     "DPMixture": ("torchbnp", ("name",)),
     "GPRegression": ("torchbnp", ()),
     "HDPMixture": ("torchbnp", ("name",)),
+    "HDPTopicModel": ("torchbnp", ("name",)),
     "DPMixturePrior": ("torchbnp.nn", ("dim", "num_groups", "distributed")),
     "DensityHead": ("torchbnp.nn", ("in_features", "out_features", "truncation", "covariance")),
     "StickBreaking": ("torchbnp.nn", ("in_features", "truncation", "concentration", "discount")),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gpytorch import kernels, means, priors
 
-from torchbnp import DPMixture, GPRegression, HDPMixture, families
+from torchbnp import DPMixture, GPRegression, HDPMixture, HDPTopicModel, families
 from torchbnp.nn import DensityHead, DPMixturePrior, StickBreaking
 
 # No generator, whose stream may change: the files of earlier versions are asked about these rows.
@@ -21,6 +21,7 @@ CELLS = np.column_stack(
 ).astype(object)
 MIXED = np.column_stack([CELLS, np.array(["a", "b"], object)[STEPS % 2]])
 MIXED[3, 0] = MIXED[4, -1] = None
+COUNTS = (STEPS[:, None] % 2 == np.arange(10) // 5) * (2 + STEPS[:, None] * np.arange(10) % 3)
 GROUPS = [(f"site {n % 2}", n % 3) for n in range(48)]
 
 
@@ -108,6 +109,21 @@ MODELS = {
         lambda: HDPMixture("diag").fit(X, GROUPS, seed=0),
         lambda model: (model.log_prob(X, GROUPS), model.group_weights),
         lambda model: model.fit(X[8:] + 0.5, GROUPS[8:], seed=0, warm_start=True),
+    ),
+    "DPMixture-stream": Case(
+        lambda: DPMixture("tied").partial_fit(X[:30], seed=0),
+        lambda model: (model.log_prob(X), model.component_ids),
+        lambda model: model.partial_fit(X[30:]),
+    ),
+    "DPMixture-finite": Case(
+        lambda: DPMixture("spherical", num_components=2).fit(X, seed=0),
+        lambda model: (model.log_prob(X), model.weights),
+        lambda model: model.fit(X[8:], seed=0),
+    ),
+    "HDPTopicModel": Case(
+        lambda: HDPTopicModel(truncation=5).fit(COUNTS, vocabulary=[*"abcdefghij"], seed=0),
+        lambda model: (model.transform(COUNTS), model.topics),
+        lambda model: model.partial_fit(COUNTS[:9], seed=0),
     ),
     "GPRegression": regression(y=np.column_stack([Y, X[:, 1]])),
     "GPRegression-stock": regression(

@@ -5,5 +5,6 @@ They need the ``sklearn`` extra. A fitted estimator keeps the model itself in ``
 
 from torchbnp.estimators.mixture import DPGaussianMixture
 from torchbnp.estimators.regression import GPRegressor
+from torchbnp.estimators.topics import HDPTopics
 
-__all__ = ["DPGaussianMixture", "GPRegressor"]
+__all__ = ["DPGaussianMixture", "GPRegressor", "HDPTopics"]

@@ -12,6 +12,8 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
+from torchbnp.inputs import as_count
+
 Array = NDArray[Any]
 FLOATS = (np.float64, np.float32)
 
@@ -55,6 +57,17 @@ class Adapter(BaseEstimator):
         )
 
     @contextmanager
+    def _training(self, X: Any, goes_on: bool) -> Iterator[tuple[Any, Any]]:
+        """A new model, or the fitted one if training ``goes_on``, and the checked rows."""
+        goes_on = goes_on and self.__sklearn_is_fitted__()
+        with self._undone_on_failure():
+            self.model_ = self.model_ if goes_on else self._new_model()
+            yield self.model_, self._validated(X, reset=not goes_on)
+
+    def _new_model(self) -> Any:
+        raise NotImplementedError
+
+    @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
         """scikit-learn notes the new columns before the fit, which may then fail."""
         before = dict(vars(self))
@@ -70,6 +83,10 @@ def seed_of(random_state: Any) -> int:
     if isinstance(random_state, int | np.integer):
         return int(random_state)
     return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def as_limit(n_components: Any) -> int | None:
+    return None if n_components is None else as_count(n_components, "n_components")
 
 
 def to_numpy(tensor: Tensor) -> Array:

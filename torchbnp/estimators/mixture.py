@@ -8,7 +8,7 @@ from sklearn.base import DensityMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import _check_sample_weight
 
-from torchbnp.estimators.base import Adapter, Array, seed_of, to_numpy
+from torchbnp.estimators.base import Adapter, Array, as_limit, seed_of, to_numpy
 from torchbnp.families import Gaussian
 from torchbnp.inference.search import Settings
 from torchbnp.inputs import as_count
@@ -24,7 +24,10 @@ class DPGaussianMixture(DensityMixin, Adapter):
         tol: The gain in nats a row below which steps have converged.
         max_iter: The most steps in a search.
         n_init: The number of searches, of which the best is kept.
-        weight_concentration_prior: The process's concentration; learned if left out.
+        weight_concentration_prior_type: ``"dirichlet_process"``, or ``"dirichlet_distribution"``
+            for a finite mixture of ``n_components``.
+        weight_concentration_prior: The process's concentration, or each weight's in the finite
+            mixture; learned if left out.
         discount: In [0, 1). A positive one gives Pitman–Yor weights.
         mean_precision_prior: Learned if left out.
         mean_prior: The data's mean if left out.
@@ -48,6 +51,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
         tol: float = Settings.tolerance,
         max_iter: int = Settings.max_steps,
         n_init: int = 1,
+        weight_concentration_prior_type: str = "dirichlet_process",
         weight_concentration_prior: float | None = None,
         discount: float = 0.0,
         mean_precision_prior: float | None = None,
@@ -65,6 +69,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
         self.tol = tol
         self.max_iter = max_iter
         self.n_init = n_init
+        self.weight_concentration_prior_type = weight_concentration_prior_type
         self.weight_concentration_prior = weight_concentration_prior
         self.discount = discount
         self.mean_precision_prior = mean_precision_prior
@@ -79,21 +84,25 @@ class DPGaussianMixture(DensityMixin, Adapter):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the components of ``N x D`` rows. A row of weight ``w`` counts as ``w`` copies."""
-        goes_on = self.warm_start and self.__sklearn_is_fitted__()
-        with self._undone_on_failure():
-            model = self.model_ if goes_on else self._new_model()
-            rows = self._validated(X, reset=not goes_on)
-            self.model_ = model.fit(
+        with self._training(X, self.warm_start) as (model, rows):
+            model.fit(
                 rows,
                 sample_weight=_weights(sample_weight, rows),
                 seed=seed_of(self.random_state),
                 restarts=as_count(self.n_init, "n_init"),
                 batch_size=self.batch_size,
-                warm_start=goes_on,
+                warm_start=self.warm_start,
                 max_steps=as_count(self.max_iter, "max_iter"),
                 tolerance=self.tol,
                 progress=bool(self.verbose),
             )
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more batch of a stream, adding components as new clusters appear."""
+        with self._training(X, goes_on=True) as (model, rows):
+            weights = _weights(sample_weight, rows)
+            model.partial_fit(rows, sample_weight=weights, seed=seed_of(self.random_state))
         return self
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -162,7 +171,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
     @property
     def weight_concentration_prior_(self) -> float:
         """The learned or given concentration."""
-        return self._fitted.concentration
+        return self._fitted.concentration / self._fitted.allocation.least
 
     @property
     def converged_(self) -> bool:
@@ -201,13 +210,21 @@ class DPGaussianMixture(DensityMixin, Adapter):
             degrees_of_freedom_prior=self.degrees_of_freedom_prior,
             covariance_prior=self.covariance_prior,
         )
-        limit = None if self.n_components is None else as_count(self.n_components, "n_components")
-        return DPMixture(
-            family,
-            truncation=limit,
-            concentration=self.weight_concentration_prior,
-            discount=self.discount,
-        ).to(self.device)
+        kind, limit = self.weight_concentration_prior_type, as_limit(self.n_components)
+        given = self.weight_concentration_prior
+        if kind == "dirichlet_process":
+            model = DPMixture(family, truncation=limit, concentration=given, discount=self.discount)
+        elif kind == "dirichlet_distribution" and limit is not None:
+            total = None if given is None else given * limit
+            model = DPMixture(
+                family, num_components=limit, concentration=total, discount=self.discount
+            )
+        else:
+            raise ValueError(
+                "weight_concentration_prior_type must be 'dirichlet_process', or "
+                f"'dirichlet_distribution' with n_components, not {kind!r} with {limit}"
+            )
+        return model.to(self.device)
 
 
 def _weights(sample_weight: Any, rows: Array) -> Array | None:

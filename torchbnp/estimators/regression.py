@@ -62,8 +62,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
             raise ValueError(f"optimizer must be 'lbfgs' or None, not {self.optimizer!r}")
         with self._undone_on_failure():
             X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-            kernel, mean = deepcopy((self.kernel, self.mean))
-            model = GPRegression(kernel, mean, standardize=self.normalize_y).to(self.device)
+            model = self._new_model()
             if self.optimizer is None:
                 self.model_ = model.condition(X, y, noise_variance=self.alpha).eval()
             else:
@@ -117,6 +116,10 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
         """The fitted GPyTorch kernel, or a list with one for each of several outputs."""
         model = self._fitted
         return [gp.covar_module for gp in model.outputs] or model.covar_module
+
+    def _new_model(self) -> GPRegression:
+        kernel, mean = deepcopy((self.kernel, self.mean))
+        return GPRegression(kernel, mean, standardize=self.normalize_y).to(self.device)
 
     @property
     def _learned_noise(self) -> bool:

@@ -91,15 +91,15 @@ def column_density(model: Any, column: int, points: Tensor, group: Any) -> tuple
 
 
 def _weights(model: Any, group: Any) -> tuple[Tensor, Tensor]:
-    """The mean weights of the population or of one group, and draws of them."""
-    predictive = model._predictive()
+    """The mean weights of all rows together or of one group, and draws of them."""
+    predictive, table = model._predictive(), model._components().table
     if group is None:
-        top = getattr(predictive.allocation, "top", predictive.allocation)
-        return predictive.weights, top.sample((_DRAWS,))
+        pooled = model.allocation.pooled.posterior(model._mixture.sizes(table)[:, None])
+        return pooled.mean, pooled.sample((_DRAWS,))
     if group not in getattr(model, "group_labels", ()):
         raise ValueError(f"this {type(model).__name__} has no group {group!r}")
     place = model.group_labels.index(group)
-    counts = model._mixture.parts(model._components().table)[0]
+    counts = model._mixture.parts(table)[0]
     counts = pad(counts, (0, 0, 0, len(predictive.weights) - len(counts)))
     logs = [model.allocation.sample_log_weights("", counts)[place] for _ in range(_DRAWS)]
     return predictive.place_weights[place], torch.stack(logs).exp()

@@ -7,6 +7,7 @@ from torchbnp.models.marginals import telling_columns
 from torchbnp.summary import Estimate, Share, Summary, counted, number
 
 _MOST_COLUMNS = 4
+_WORDS = 8
 
 
 def summarize_mixture(model: Any) -> Summary:
@@ -32,6 +33,19 @@ def summarize_mixture(model: Any) -> Summary:
     title = f"{type(model).__name__} with {counted(model.num_components, 'component')}"
     size = f"{counted(round(float(sizes.sum())), 'row')} of {counted(width, 'column')}"
     return Summary(f"{title}, on {size}", table, notes)
+
+
+def summarize_topics(model: Any) -> Summary:
+    """A row for each topic, with its leading words."""
+    table: dict[str, list[Any]] = {
+        "topic": list(range(model.num_topics)),
+        "weight": list(map(Share, model.weights.tolist())),
+        "words": [", ".join(map(str, words)) for words in model.top_words(_WORDS)],
+    }
+    names = ("concentration", "group_concentration", "smoothing")
+    learned = (f"{name.replace('_', ' ')} {number(getattr(model, name), 3)}" for name in names)
+    title = f"{type(model).__name__} with {counted(model.num_topics, 'topic')}"
+    return Summary(title, table, ["; ".join(learned), _outcome(model)])
 
 
 def _columns(model: Any) -> tuple[dict[str, list[Any]], str]:
@@ -70,4 +84,6 @@ def _name(key: str | int) -> str:
 
 
 def _outcome(model: Any) -> str:
+    if not model.history:  # trained some other way than by fit
+        return model.stop_reason
     return f"{'converged' if model.converged else 'not converged'}: {model.stop_reason}"

@@ -10,7 +10,9 @@ from torchbnp.inference.topics.posterior import Prior
 from torchbnp.inputs import as_count, as_seed
 from torchbnp.memory import require_memory
 from torchbnp.models.documents import Words
+from torchbnp.models.summaries import summarize_topics
 from torchbnp.models.topic_training import TopicTraining
+from torchbnp.summary import Summary
 
 _HELD_OUT = 0.2
 _LEAST, _MOST = 1e-8, 1e8  # of a concentration, so that products of them fit in float32
@@ -153,6 +155,10 @@ class HDPTopicModel(TopicTraining):
         """``K x n``: the rows of ``counts`` that give the largest share to each topic."""
         n, shares = as_count(n, "n"), self.transform(counts)
         return shares.T.topk(min(n, len(shares))).indices
+
+    def summary(self) -> Summary:
+        """The topics as a table, with their leading words."""
+        return summarize_topics(self)
 
     def pyldavis(self, counts: Any) -> dict[str, Any]:
         """The arguments of ``pyLDAvis.prepare``, with the topics in this model's order."""

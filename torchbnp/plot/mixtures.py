@@ -100,7 +100,7 @@ def density(
         model: A fitted mixture, in which the column is Gaussian.
         x: Rows with all of the model's columns.
         column: A name or position; by default, the one that best tells the components apart.
-        group: One of an ``HDPMixture``'s ``group_labels``; by default, a new group.
+        group: One of an ``HDPMixture``'s ``group_labels``; by default, all rows together.
         points: Where to evaluate the density; by default, across the components.
         level: The band's probability.
         ax: Where to draw.

@@ -72,7 +72,7 @@ def gp(
         ax.plot(shown(x[inside, 0]), array(y[inside]), "k.", ms=size, label="data")
     ax.set_xlabel(name_of(schema, place), **PLAIN)
     ax.set_ylabel(f"y{output}" if model.outputs else "y")
-    ax.legend()
+    ax.legend(fontsize="small", framealpha=0.6)
     return ax
 
 
