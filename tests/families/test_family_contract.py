@@ -48,6 +48,15 @@ class TestSpherical(TestFull):
     covariance, mixing = "spherical", torch.eye(3)
 
 
+class TestShaped(BuiltIn):
+    def family(self):
+        return families.ShapedGaussian()
+
+    def rows(self, labels):
+        noise = torch.randn(len(labels), 12) + 1.5 * torch.randn(len(labels), 1)
+        return 100 + 7 * (9 * pattern(labels, 12) + noise)
+
+
 class TestFixedMatrix(TestFull):
     def family(self):
         return families.FixedGaussian(49 * MIXING.T @ MIXING)

@@ -13,6 +13,7 @@ from torchbnp.families.poisson import Poisson
 from torchbnp.families.product import Product
 from torchbnp.families.regression import LinearRegression
 from torchbnp.families.row_law import RowLaw
+from torchbnp.families.shaped_gaussian import ShapedGaussian
 from torchbnp.families.support import require_cells
 from torchbnp.families.von_mises_fisher import VonMisesFisher
 
@@ -31,6 +32,7 @@ __all__ = [
     "Poisson",
     "Product",
     "RowLaw",
+    "ShapedGaussian",
     "VonMisesFisher",
     "require_cells",
 ]

@@ -59,9 +59,9 @@ def rounding_variance(x: Tensor, weights: Tensor | None, scale: Tensor) -> Tenso
     return (variance * ties.square()).maximum(least).nan_to_num(SLIGHT_VARIANCE)
 
 
-def sample_index(x: Tensor) -> Tensor:
+def sample_index(x: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
     """A bounded set of rows, at multiples of the golden ratio, which follow no period in them."""
-    most = min(_SAMPLE_ROWS, 256 + _SAMPLE_CELLS // x.shape[1])
+    most = min(most, 256 + _SAMPLE_CELLS // x.shape[1])
     if len(x) <= most:
         return torch.arange(len(x), device=x.device)
     steps = torch.arange(most, dtype=torch.float64, device=x.device)

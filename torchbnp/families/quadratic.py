@@ -79,16 +79,17 @@ class QuadraticFamily(Family):
         return z * self.typical_whitener() if self.is_diagonal else z @ self.typical_whitener().mT
 
     def statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
-        if not self.has_gaps(x):
-            return self.from_moments(self._moments(x, responsibilities))
-        typical = self._typical(self.units.standardize(x), responsibilities)
-        return self.from_moments(self._completed_moments(typical, x, responsibilities))
+        def typical() -> Quadratic:
+            return self._typical(self.units.standardize(x), responsibilities)
+
+        return self._statistics(typical, x, responsibilities)
 
     def expected_statistics(self, posterior: Any, x: Tensor, responsibilities: Tensor) -> Tensor:
-        if not self.has_gaps(x):
-            return self.from_moments(self._moments(x, responsibilities))
-        quadratic = self.quadratic(posterior)
-        return self.from_moments(self._completed_moments(quadratic, x, responsibilities))
+        return self._statistics(lambda: self.quadratic(posterior), x, responsibilities)
+
+    def complete_statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
+        """Those of rows without gaps."""
+        return self.from_moments(self._moments(x, responsibilities))
 
     def log_base(self, statistics: Tensor) -> Tensor:
         return statistics[..., -1].sum(-1)
@@ -128,8 +129,7 @@ class QuadraticFamily(Family):
         shares = (x.new_ones(()).expand(len(x)) if weights is None else weights)[:, None]
         moments_of = self._moments
         if self.has_gaps(x):
-            index = sample_index(x)
-            index = index[:: -(-len(index) // _POOLED_ROWS)]
+            index = sample_index(x, _POOLED_ROWS)
             fitted = self._one_gaussian(x[index], shares[index])
             moments_of = functools.partial(self._completed_moments, fitted)
         return functools.reduce(torch.add, map(moments_of, x.split(size), shares.split(size)))
@@ -164,20 +164,25 @@ class QuadraticFamily(Family):
     def _moments(self, x: Tensor, responsibilities: Tensor) -> Tensor:
         return pad(moments(x, self.units, responsibilities, self.is_diagonal), (0, 1))
 
-    def _completed_moments(self, quadratic: Quadratic, x: Tensor, shares: Tensor) -> Tensor:
+    def _statistics(self, quadratic: Callable[[], Quadratic], x: Tensor, shares: Tensor) -> Tensor:
+        if not self.has_gaps(x):
+            return self.complete_statistics(x, shares)
         whole, broken = _partition(x)
-        if len(broken) == 0:
-            return self._moments(x, shares)
-        z, weights = self.units.standardize(x[..., broken, :]), shares[..., broken, :].double()
+        found = self._completed_moments(quadratic(), x[..., broken, :], shares[..., broken, :])
+        found = self.from_moments(found)
+        if len(whole):
+            found = found + self.complete_statistics(x[..., whole, :], shares[..., whole, :])
+        return found
+
+    def _completed_moments(self, quadratic: Quadratic, x: Tensor, shares: Tensor) -> Tensor:
+        z, weights = self.units.standardize(x), shares.double()
         found = completed_moments(z, quadratic.means, quadratic.precisions, weights)
         volumes = z.isnan().to(z) @ (self.scale.log() + (1 + math.log(math.pi)) / 2)
         found[..., -1] = (volumes[..., None, :] @ weights)[..., 0, :] - found[..., -1] / 2
-        if len(whole):
-            found = found + self._moments(x[..., whole, :], shares[..., whole, :])
         return found
 
 
 def _partition(x: Tensor) -> tuple[Tensor, Tensor]:
     """The places of the rows that are complete throughout the batch, and of the others."""
-    is_broken = x.sum(-1).isnan().reshape(-1, x.shape[-2]).any(0)
+    is_broken = x.isnan().any(-1).reshape(-1, x.shape[-2]).any(0)
     return (~is_broken).nonzero()[:, 0], is_broken.nonzero()[:, 0]

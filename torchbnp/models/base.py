@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from torchbnp.allocations import Allocation
 from torchbnp.families import Family, Gaussian
-from torchbnp.families.choice import family_for, family_of_kind, kind_of, named_family
+from torchbnp.families.kinds import family_of_kind, kind_of, named_family
 from torchbnp.families.support import require_values
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.parameters import TableParameters
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.search import Components, Record
 from torchbnp.inputs import NotFittedError, Schema, as_weights, read_table
+from torchbnp.models.choice import family_for
 from torchbnp.models.predictive import Predictive
 from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, stamp
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from torchbnp.families import FixedGaussian, Gaussian
+from torchbnp.families import FixedGaussian, Gaussian, ShapedGaussian
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inputs import Columns, as_count
 from torchbnp.memory import require_memory
@@ -47,7 +47,7 @@ class MixtureResults(MixtureModule):
     def covariances(self) -> Tensor:
         """``K x D x D`` for every kind of covariance: the inverses of the expected precisions."""
         components = self._predictive().components
-        if not isinstance(self.family, Gaussian | FixedGaussian):
+        if not isinstance(self.family, Gaussian | FixedGaussian | ShapedGaussian):
             kind = type(self.family).__name__
             raise TypeError(f"{kind} components have no covariances; use variances or estimates")
         found = self._shown(self.family.covariances(components))

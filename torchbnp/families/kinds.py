@@ -1,8 +1,6 @@
-"""Getting a family from a name, from the data, or from a saved state."""
+"""Getting a family from a name, or from a saved state."""
 
 from typing import Any, get_args
-
-from torch import Tensor
 
 from torchbnp.families.base import Family
 from torchbnp.families.bernoulli import Bernoulli
@@ -14,13 +12,13 @@ from torchbnp.families.multinomial import Multinomial
 from torchbnp.families.poisson import Poisson
 from torchbnp.families.product import Product
 from torchbnp.families.regression import LinearRegression
-from torchbnp.families.von_mises_fisher import VonMisesFisher, first_off_sphere
-from torchbnp.inputs import Schema
+from torchbnp.families.shaped_gaussian import ShapedGaussian
+from torchbnp.families.von_mises_fisher import VonMisesFisher
 
-MOST_FULL_COLUMNS = 128
 # Saved states hold these names.
 _NAMED: dict[str, type[Family]] = {
     "gaussian": Gaussian,
+    "shaped": ShapedGaussian,
     "categorical": Categorical,
     "bernoulli": Bernoulli,
     "multinomial": Multinomial,
@@ -39,22 +37,6 @@ def named_family(name: Any) -> Family:
         names = ("auto", *get_args(Kind), *_NAMED)
         raise ValueError(f"the family must be one of {names} or a Family instance, not {name!r}")
     return _NAMED[name]()
-
-
-def family_for(x: Tensor, schema: Schema, has_gaps: bool) -> Family:
-    """Categories and booleans as such; numbers as Gaussians or, if wide and unit, directions."""
-    for reason in schema.doubts.values():
-        raise TypeError(reason)
-    others = {*schema.labels, *schema.booleans}
-    numeric = tuple(position for position in range(schema.width) if position not in others)
-    numbers: Family = Gaussian("full" if len(numeric) <= MOST_FULL_COLUMNS else "diag")
-    if len(numeric) > MOST_FULL_COLUMNS:
-        rows = x[:, list(numeric)] if others else x
-        if rows.sum(-1).isfinite().any() and first_off_sphere(rows, has_gaps) is None:
-            numbers = VonMisesFisher()
-    groups = [(numeric, numbers), (schema.booleans, Bernoulli()), (schema.labels, Categorical())]
-    parts = {tuple(map(schema.key, columns)): family for columns, family in groups if columns}
-    return Product(parts) if len(parts) > 1 else next(iter(parts.values()))
 
 
 def kind_of(family: Family) -> Any:
