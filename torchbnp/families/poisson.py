@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, NegativeBinomial
+from torch.nn.functional import embedding_bag, pad
 
 from torchbnp.distributions.log_gamma import LogGamma
 from torchbnp.families.base import Cells
 from torchbnp.families.gamma_family import GammaFamily
 from torchbnp.families.support import is_count, require_cells
 from torchbnp.inputs import Schema
+from torchbnp.ops.dispatch import rows_per_chunk
 
 
 class Poisson(GammaFamily):
@@ -29,6 +31,18 @@ class Poisson(GammaFamily):
 
     def predictive(self, shape: Tensor, rate: Tensor) -> Distribution:
         return NegativeBinomial(shape, logits=-rate.log(), validate_args=False)
+
+    def log_predictive(self, posterior: LogGamma, x: Tensor) -> Tensor:
+        """Where the rows far outnumber the counts that occur, each count's terms are looked up."""
+        size = int(x.detach().nan_to_num().max()) + 1
+        fits = size <= min(len(x) // 4, rows_per_chunk(posterior.rate.numel(), x.device))
+        if not fits or x.requires_grad:
+            return super().log_predictive(posterior, x)
+        law = self.predictive(posterior.concentration.T, posterior.rate.T)
+        table = law.log_prob(torch.arange(size).to(posterior.rate)[:, None, None])
+        table = pad(table, (0, 0, 0, 0, 0, 1)).flatten(0, 1).contiguous()  # a gap adds nothing
+        columns = torch.arange(x.shape[1], device=x.device)
+        return embedding_bag(x.nan_to_num(size).long() * len(columns) + columns, table, mode="sum")
 
     def impute(self, posterior: LogGamma, x: Tensor, shares: Tensor) -> Cells:
         """Adds the uncertainty of the rates to the variance."""

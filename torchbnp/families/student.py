@@ -11,7 +11,7 @@ from torchbnp.families.base import Cells, mix_cells
 from torchbnp.families.covariance import Layout
 from torchbnp.families.quadratic import Quadratic
 from torchbnp.ops.dispatch import rows_per_chunk
-from torchbnp.ops.gaps import conditionals, marginal_forms
+from torchbnp.ops.gaps import conditionals, fused_mixture, marginal_forms
 from torchbnp.ops.gaussian import Units, log1p_squares, log_kernels
 
 _LEAST_DOF = 0.01  # above 2, so that a prior with no variance does not make every cell's infinite
@@ -72,12 +72,14 @@ class Student:
 
     def impute(self, x: Tensor, shares: Tensor) -> Cells:
         z = self.units.standardize(x)
-        means, variances = conditionals(z, self.means, self.precisions)
         dof, widening = self.dof, z.new_ones(())
         if not self.by_column:
             dof = dof + z.isfinite().sum(-1, keepdim=True)
             widening = 1 + marginal_forms(z, self.means, self.precisions)[0]
         widening = (2 * widening / (dof - 2).clamp(min=_LEAST_DOF)).expand_as(shares)
+        if fused := fused_mixture(z, self.means, self.precisions, shares, widening):
+            return in_units(Cells(*fused, {}), self.units)
+        means, variances = conditionals(z, self.means, self.precisions)
         return in_units(mix_cells(means, variances * widening.T[..., None], shares), self.units)
 
     def sample(self, labels: Tensor, generator: torch.Generator) -> Tensor:

@@ -82,6 +82,20 @@ def conditionals(z: Tensor, means: Tensor, precisions: Tensor) -> tuple[Tensor, 
     return rows, variances
 
 
+def fused_mixture(
+    z: Tensor, means: Tensor, precisions: Tensor, shares: Tensor, widenings: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The ``N x D`` mean and variance of :func:`conditionals` under ``N x K`` shares.
+
+    Each variance is first multiplied by its widening. None if there is no fused form for these.
+    """
+    if precisions.ndim == means.ndim or not _is_fusable(z, means, precisions):
+        return None
+    from torchbnp.ops import gaps_cpu
+
+    return gaps_cpu.mixed_conditionals(z, means, precisions, shares, widenings)
+
+
 class _Conditioned(NamedTuple):
     """Some rows under each component. Each row's gaps are padded to the ``M`` of the emptiest."""
 

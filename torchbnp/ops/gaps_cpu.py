@@ -37,6 +37,15 @@ def completed_moments(z: Tensor, means: Tensor, precisions: Tensor, weights: Ten
     return out.view(*batch, count, -1)
 
 
+def mixed_conditionals(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes rows, means and precisions with no batch dimension, then shares and widenings."""
+    z = tensors[0]
+    mean, variance = z.nan_to_num().contiguous(), z.new_zeros(z.shape)
+    arrays = (tensor.contiguous().numpy() for tensor in (*tensors, mean, variance))
+    run_parallel(_mix, tuple(arrays))
+    return mean, variance
+
+
 def _flat(tensor: Tensor, batch: torch.Size, own: int) -> Tensor:
     shape = tensor.shape[-own:]
     return tensor.expand(*batch, *shape).reshape(-1, *shape).contiguous()
@@ -142,7 +151,6 @@ def _moments_part(
     part: Any, parts: int, z: Array, sets: Array, means: Array, matrices: Array, weights: Array,
     out: Array,
 ) -> None:  # fmt: skip
-    """Gauss–Jordan elimination turns ``[P_mm, b]`` into ``[P_mm⁻¹, P_mm⁻¹ b]`` in place."""
     _, rows, dim = z.shape
     observed, missing = np.empty(dim, np.uint32), np.empty(dim, np.uint32)
     filled, work = np.empty(dim), np.empty((dim, dim + 1))
@@ -158,31 +166,7 @@ def _moments_part(
             gaps = _partition(row, observed, missing)
             for j in range(dim):
                 filled[j] = row[j]
-            for i in range(gaps):
-                slope = 0.0
-                for j in range(dim - gaps):
-                    column = observed[j]
-                    slope += matrix[missing[i], column] * (row[column] - mean[column])
-                work[i, gaps] = slope
-                for j in range(gaps):
-                    work[i, j] = matrix[missing[i], missing[j]]
-
-            product = 1.0
-            for p in range(gaps):
-                pivot = max(work[p, p], _LEAST_PIVOT * matrix[missing[p], missing[p]])
-                product *= pivot
-                if p % 8 == 7 or p == gaps - 1:
-                    total[-1] += weight * np.log(product)
-                    product = 1.0
-                work[p, p], gain = 1.0, 1 / pivot
-                for j in range(gaps + 1):
-                    work[p, j] *= gain
-                for i in range(gaps):
-                    if i != p:
-                        factor, work[i, p] = work[i, p], 0.0
-                        for j in range(gaps + 1):
-                            work[i, j] -= factor * work[p, j]
-
+            total[-1] += weight * _solve(row, mean, matrix, observed, missing, gaps, work)
             for i in range(gaps):
                 filled[missing[i]] = mean[missing[i]] - work[i, gaps]
                 for j in range(gaps):
@@ -192,3 +176,68 @@ def _moments_part(
                 total[i] += weighted
                 for j in range(dim):
                     second[i, j] += weighted * filled[j]
+
+
+@njit(cache=True, parallel=True)
+def _mix(threads: int, arrays: Any) -> None:
+    if threads == 1:
+        _mix_part(np.int64(0), threads, arrays)
+    else:
+        for part in prange(threads):
+            _mix_part(np.int64(part), threads, arrays)
+
+
+@njit(cache=True, error_model="numpy")
+def _mix_part(part: Any, parts: int, arrays: Any) -> None:
+    """The components are pooled one by one, by Welford's update."""
+    z, means, matrices, shares, widenings, mean, variance = arrays
+    rows, dim = z.shape
+    observed, missing = np.empty(dim, np.uint32), np.empty(dim, np.uint32)
+    work = np.empty((dim, dim + 1))
+    for n in range(rows * part // parts, rows * (part + 1) // parts):
+        row, total = z[n], 0.0
+        gaps = _partition(row, observed, missing)
+        for k in range(len(means)):
+            share = shares[n, k]
+            if share == 0:
+                continue
+            _solve(row, means[k], matrices[k], observed, missing, gaps, work)
+            before, total = total, total + share
+            for i in range(gaps):
+                j = missing[i]
+                step = means[k, j] - work[i, gaps] - mean[n, j]
+                mean[n, j] += step * (share / total)
+                own = widenings[n, k] * work[i, i] / 2
+                variance[n, j] += share * (own + step * step * (before / total))
+
+
+@njit(cache=True, error_model="numpy", inline="always")
+def _solve(
+    row: Array, mean: Array, matrix: Array, observed: Array, missing: Array, gaps: int, work: Array
+) -> float:
+    """Leave ``[P_mm⁻¹, P_mm⁻¹ b]`` in ``work``, by Gauss–Jordan, and return ``log|P_mm|``."""
+    for i in range(gaps):
+        slope = 0.0
+        for j in range(len(row) - gaps):
+            column = observed[j]
+            slope += matrix[missing[i], column] * (row[column] - mean[column])
+        work[i, gaps] = slope
+        for j in range(gaps):
+            work[i, j] = matrix[missing[i], missing[j]]
+
+    product, log_det = 1.0, 0.0
+    for p in range(gaps):
+        pivot = max(work[p, p], _LEAST_PIVOT * matrix[missing[p], missing[p]])
+        product *= pivot
+        if p % 8 == 7 or p == gaps - 1:
+            log_det += np.log(product)
+            product = 1.0
+        work[p, p], gain = 1.0, 1 / pivot
+        for j in range(gaps + 1):
+            work[p, j] *= gain
+        for i in range(gaps):
+            if i != p:
+                factor, work[i, p] = work[i, p], 0.0
+                for j in range(gaps + 1):
+                    work[i, j] -= factor * work[p, j]
+    return log_det
