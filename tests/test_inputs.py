@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 import torch
 
-from torchbnp.inputs import as_table
+from torchbnp.inputs import as_table, read_table
 
 CLEAN = np.array([[1.0, 0.0], [3.0, 1.0], [5.0, 1.0]])
 
@@ -92,3 +92,26 @@ def test_columns_are_matched_by_name():
 def test_bad_data_names_its_cause(data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         as_table(data)
+
+
+def test_a_memory_map_with_gaps_is_not_copied(tmp_path):
+    np.save(tmp_path / "x.npy", np.array([[1, np.nan], [2, 3]], np.float32))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    values, _, has_gaps = read_table(mapped)
+    assert has_gaps
+    assert values.data_ptr() == mapped.ctypes.data
+
+
+def test_labels_get_codes_and_blank_text_is_a_gap():
+    frame = pd.DataFrame(
+        {
+            "text": ["b", " ", "a"],
+            "sizes": pd.Categorical([30, 10, None], categories=[30, 20, 10]),
+            "flags": [True, None, False],
+            "ages": ["18-24", "25-34", "18-24"],
+        }
+    )
+    values, schema, _ = read_table(frame)
+    np.testing.assert_array_equal(values, [[1, 0, 1, 0], [np.nan, 2, np.nan, 1], [0, np.nan, 0, 0]])
+    assert schema.labels == {0: ("a", "b"), 1: (30, 20, 10), 3: ("18-24", "25-34")}
+    assert (schema.booleans, schema.doubts) == ((2,), {})

@@ -73,13 +73,15 @@ class Multinomial(DirichletFamily):
         return found + torch.cat([counts, base[..., None]], -1)
 
     def log_predictive(self, posterior: LogitDirichlets, x: Tensor) -> Tensor:
-        """Dirichlet-multinomial. Only the cells that are not zero cost anything."""
+        """Dirichlet-multinomial. A column's distinct counts above zero each cost one term."""
         alpha, parts = posterior.concentration.T.contiguous(), []
+        log_gammas = alpha.lgamma()
         for counts, observed in self.chunks(x, alpha.numel() // 8):
             rows, columns = counts.nonzero().T
-            terms = (alpha[columns] + counts[rows, columns, None]).lgamma() - alpha.lgamma()[
-                columns
-            ]
+            cells = counts[rows, columns].long() * len(alpha) + columns
+            cells, which = cells.unique(return_inverse=True)
+            values, columns = (cells // len(alpha))[:, None], cells % len(alpha)
+            terms = ((alpha[columns] + values).lgamma() - log_gammas[columns])[which]
             sums, totals = (observed @ alpha).clamp(min=1e-300), counts.sum(-1, keepdim=True)
             found = (sums.lgamma() - (sums + totals).lgamma()).index_add(0, rows, terms)
             parts.append(found + self.log_base_measure(counts, observed)[:, None])

@@ -124,13 +124,13 @@ class QuadraticFamily(Family):
         return result
 
     def pooled_moments(self, x: Tensor, weights: Tensor | None) -> Tensor:
-        """Those of all rows, ``1 x S``. A single Gaussian, fitted by EM, fills the gaps."""
+        """Those of all rows, ``1 x S``. A single Gaussian fills the gaps."""
         size = rows_per_chunk(x.shape[1], x.device)
         shares = (x.new_ones(()).expand(len(x)) if weights is None else weights)[:, None]
         moments_of = self._moments
         if self.has_gaps(x):
             index = sample_index(x, _POOLED_ROWS)
-            fitted = self._one_gaussian(x[index], shares[index])
+            fitted = self.one_gaussian(x[index], shares[index])
             moments_of = functools.partial(self._completed_moments, fitted)
         return functools.reduce(torch.add, map(moments_of, x.split(size), shares.split(size)))
 
@@ -138,7 +138,8 @@ class QuadraticFamily(Family):
         """``D/2 log 2π``, plus the log-Jacobian from standard units to the user's."""
         return self.scale.log().sum() + len(self.scale) / 2 * math.log(2 * math.pi)
 
-    def _one_gaussian(self, x: Tensor, shares: Tensor) -> Quadratic:
+    def one_gaussian(self, x: Tensor, shares: Tensor) -> Quadratic:
+        """The kernel of a single Gaussian, fitted by EM to rows with gaps."""
         dim, zero = x.shape[1], self.scale.new_zeros(1)
         identity = self.scale.new_ones(1, dim)
         identity = identity if self.is_diagonal else identity.diag_embed()

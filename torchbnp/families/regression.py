@@ -26,6 +26,7 @@ from torchbnp.families.rounded_normal import RoundedNormal
 from torchbnp.families.row_law import drawing_from, select
 from torchbnp.families.student import in_units
 from torchbnp.inputs import Schema
+from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.gaps import conditionals
 
 _SHAPE = 1.5  # of the noise precision's Gamma prior, as for a Gaussian's variance
@@ -238,8 +239,15 @@ class LinearRegression(QuadraticFamily):
         log_scale = self.scale[at].log()
         inputs = log_constant + log_scale + math.log(2 * math.pi) / 2
         inputs = inputs - (z @ precision * z).sum(-1, keepdim=True) / 2
-        targets = self._student(posterior, z).log_prob(z[:, at, None]) - log_scale
-        return inputs + targets.where(has_target, 0)
+        parts = z.split(rows_per_chunk(4 * posterior.loc.numel(), z.device))
+        half = posterior.noise.concentration  # of the degrees of freedom
+        constants = (half + 0.5).lgamma() - half.lgamma() - (2 * math.pi * half).log() / 2
+        targets = []
+        for part in parts:  # StudentT.log_prob would take the gamma functions for every row
+            law = self._student(posterior, part)
+            squares = ((part[:, at, None] - law.loc) / law.scale).square() / law.df
+            targets.append(constants - law.scale.log() - (half + 0.5) * squares.log1p())
+        return inputs + (torch.cat(targets) - log_scale).where(has_target, 0)
 
     def _joint(self, coefficients: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and covariance of a standardised row."""

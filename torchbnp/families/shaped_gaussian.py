@@ -18,6 +18,7 @@ from torchbnp.families.rounded_normal import RoundedNormal
 from torchbnp.families.row_law import select
 from torchbnp.families.student import Student
 from torchbnp.memory import require_memory
+from torchbnp.ops.gaps import conditionals
 
 _SHAPE_ROWS = 8192
 
@@ -26,7 +27,7 @@ class ShapedGaussian(QuadraticFamily):
     """``x ~ N(μ_k, S/τ_k)``: a spherical :class:`Gaussian` after whitening by one matrix ``S``.
 
     ``S`` comes from the rows' offsets from their neighbours, once, when training starts. A complete
-    row costs ``D² + K D``, where a full covariance costs ``K D²``; a row with gaps costs the latter.
+    row costs ``D² + K D``, where a full covariance costs ``K D²``; one with gaps costs that too.
     """
 
     root: Tensor  # the Cholesky factor of S, in standard units
@@ -57,7 +58,10 @@ class ShapedGaussian(QuadraticFamily):
         self.origin, deviation = column_units(x, weights)
         self.scale = deviation.where(deviation > 0, 1.0)
         index = sample_index(x, _SHAPE_ROWS)
-        z = self.units.standardize(x[index]).nan_to_num()
+        z = self.units.standardize(x[index])
+        if self.has_gaps(z):
+            pooled = self.one_gaussian(x[index], torch.ones_like(z[:, :1]))
+            z = conditionals(z, pooled.means, pooled.precisions)[0][0]
         root, inner = torch.linalg.cholesky(noise_shape(z)[0]), self.spherical
         inner.prepare(z @ invert_tril(root).T, None if weights is None else weights[index])
         # The inner units are folded into ours, so that whitened rows are in its standard units.

@@ -15,7 +15,8 @@ from torchbnp.distributions.sphere import concentration_for, rsample_directions,
 from torchbnp.families.base import Cells, Family, mix_cells
 from torchbnp.families.row_law import RowLaw, drawing_from, select
 from torchbnp.inputs import Schema
-from torchbnp.ops.dispatch import rows_per_chunk
+from torchbnp.ops.dispatch import is_fusable, rows_per_chunk
+from torchbnp.ops.gaussian import Units, moments
 
 TOLERANCE = 0.02  # in a row's length; half precision needs a quarter of it
 _SHORTENING = 1 - 1e-10  # of each row, so that copies of one have a finite concentration
@@ -23,6 +24,7 @@ _PRIOR_SPREAD = 1.0  # of log κ
 _NODES, _NODE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(7))
 _SEARCH = ((19, 2.0), (9, 0.4), (3, 0.1), (3, 0.01))  # points and their spacing, in log κ
 _FIRST_GUESS = 12.0
+_LOOSE = 1e3  # natural parameters below which float32 products lose under 0.01 nats
 
 
 class _Posterior(DirectionConcentration):
@@ -89,9 +91,14 @@ class VonMisesFisher(Family):
         return x.where(~x.isnan(), x.nanmean(-2, keepdim=True).nan_to_num()).double()
 
     def statistics(self, x: Tensor, responsibilities: Tensor) -> Tensor:
-        weights = responsibilities.mT.double()
-        count = weights.sum(-1, keepdim=True)
-        return torch.cat([count, weights @ self._unit(x), torch.zeros_like(count)], -1)
+        count, dim = responsibilities.sum(-2, dtype=torch.float64)[..., None], x.shape[-1]
+        if is_fusable(x, count.numel() * dim) and not self.has_gaps(x):  # skips the zero weights
+            x, units = x.double(), Units(count.new_zeros(dim), count.new_ones(dim))
+            weights = responsibilities * (_SHORTENING / x.norm(dim=-1, keepdim=True))
+            sums = moments(x, units, weights, diagonal=True)[..., 1 : 1 + dim]
+        else:
+            sums = responsibilities.mT.double() @ self._unit(x)
+        return torch.cat([count, sums, torch.zeros_like(count)], -1)
 
     def expected_statistics(
         self, posterior: _Posterior, x: Tensor, responsibilities: Tensor
@@ -229,8 +236,13 @@ class VonMisesFisher(Family):
 
     def _log_kernels(self, natural: Tensor, constants: Tensor, x: Tensor) -> Tensor:
         """``constant_k + log ∫ exp(natural_kᵀ x)`` over each row's gaps; ``... x N x K``."""
+        has_gaps = self.has_gaps(x)
+        is_single = x.dtype == torch.float32 and x.is_cpu and x.ndim == 2
+        if is_single and not has_gaps and natural.abs().max() < _LOOSE:
+            products = natural.float() @ x.mT / x.norm(dim=-1)
+            return (products + constants.float()[..., None]).mT
         found = (natural @ self._unit(x).mT + constants[..., None]).mT
-        return found + _over_gaps(natural, self._rows(x))[0] if self.has_gaps(x) else found
+        return found + _over_gaps(natural, self._rows(x))[0] if has_gaps else found
 
     def _unit(self, x: Tensor) -> Tensor:
         """Rows of length 1, or of at most 1 with zeros in their gaps."""
