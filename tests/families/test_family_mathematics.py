@@ -9,6 +9,7 @@ from tests.planted import planted
 from torchbnp import DPMixture, families
 from torchbnp.distributions.sphere import concentration_for, rsample_directions, sphere
 from torchbnp.ops import gaps
+from torchbnp.ops.student import draw_students
 
 RNG = np.random.default_rng(0)
 
@@ -173,3 +174,16 @@ def test_gaps_are_conditioned_as_by_the_covariance(is_fused, monkeypatch, device
             weights[n, 2] * np.r_[1, filled, (np.outer(filled, filled) + rest).ravel(), log_det]
         )
     np.testing.assert_allclose(moments[1, 2].cpu(), total, atol=1e-8)
+
+
+@pytest.mark.parametrize("size", [4000, 20_000], ids=["plain", "fused"])
+@pytest.mark.parametrize("factors", [[[2.0, 0], [1, 3]], [2.0, 3]])
+def test_students_are_drawn_with_their_law(factors, size):
+    """A false alarm in 10⁴ seeds."""
+    factors, labels = torch.tensor([factors] * 2).double(), torch.arange(size) % 2
+    centres, dof = torch.tensor([[0.0, 0], [5, 7]]).double(), torch.tensor([1.5, 4]).double()
+    generator = torch.Generator().manual_seed(0)
+    draws = draw_students(centres, factors, dof, False, labels, generator)[1::2] - centres[1]
+    root = factors[1] if factors.ndim == 3 else factors[1].diag()
+    ratios = (draws @ root.inverse().T).square().sum(1) * 4 / 2
+    assert stats.kstest(ratios, stats.f(2, 4).cdf).pvalue > 1e-4

@@ -13,6 +13,7 @@ from torchbnp.families.quadratic import Quadratic
 from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.gaps import conditionals, fused_mixture, marginal_forms
 from torchbnp.ops.gaussian import Units, log1p_squares, log_kernels
+from torchbnp.ops.student import draw_students
 
 _LEAST_DOF = 0.01  # above 2, so that a prior with no variance does not make every cell's infinite
 
@@ -83,19 +84,10 @@ class Student:
         return in_units(mix_cells(means, variances * widening.T[..., None], shares), self.units)
 
     def sample(self, labels: Tensor, generator: torch.Generator) -> Tensor:
-        layout, (origin, scale) = self.layout, self.units
+        origin, scale = self.units
         centres = torch.addcmul(origin, scale, self.means)
-        sizes = labels.bincount(minlength=len(centres)).tolist()
-        rows = centres.new_empty(len(labels), layout.dim)
-        for k, places in enumerate(labels.argsort(stable=True).split(sizes)):
-            if sizes[k]:
-                half_dofs = (self.dof[k] / 2).repeat(sizes[k], layout.dim if self.by_column else 1)
-                chi = (2 * torch._standard_gamma(half_dofs, generator)).sqrt()
-                noise = rows.new_empty(sizes[k], layout.dim).normal_(generator=generator) / chi
-                factor = self.factors[k]
-                offsets = noise * factor if layout.is_diagonal else noise @ factor.T
-                rows[places] = torch.addcmul(centres[k], scale, offsets)
-        return rows
+        factors = self.factors * (scale if self.layout.is_diagonal else scale[:, None])
+        return draw_students(centres, factors, self.dof, self.by_column, labels, generator)
 
     def _log_constant(self, size: Tensor | int) -> Tensor:
         gammas = ((self.dof + size) / 2).lgamma() - (self.dof / 2).lgamma()

@@ -10,7 +10,7 @@ from torchbnp.families import Cells
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.models.hierarchy import overlap_linkage
-from torchbnp.ops.dispatch import rows_per_chunk
+from torchbnp.ops.dispatch import FUSED_ROWS, rows_per_chunk
 from torchbnp.ops.groups import add_by_group
 
 _ONE_ROW = 0.99  # an expected count of one, less what a lone row leaks to its neighbours
@@ -44,11 +44,13 @@ class Predictive:
 
     def map(self, rows: Rows, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """``reduce`` of ``log p(x_n, k)``, a chunk of rows at a time."""
-        results = []
-        for chunk in rows.chunks(len(self.weights)):
-            log_density = self.family.log_predictive(self.components, chunk.x)
-            results.append(reduce(self.add_log_weights(log_density, chunk.groups)))
-        return torch.cat(results)
+        if len(rows) > FUSED_ROWS:
+            return torch.cat([reduce(self._joint(part)) for part in rows.chunks(len(self.weights))])
+        return reduce(self._joint(rows))
+
+    def _joint(self, rows: Rows) -> Tensor:
+        log_density = self.family.log_predictive(self.components, rows.x)
+        return self.add_log_weights(log_density, rows.groups)
 
     def impute(self, rows: Rows) -> Cells:
         """Every cell, in the rows' dtype. An observed one is itself, with no variance."""
@@ -82,7 +84,7 @@ class Predictive:
         return self.place_weights.log().T.contiguous()
 
     def only_shown(self, log_joint: Tensor) -> Tensor:
-        return log_joint.mT[self.shown].mT
+        return log_joint.mT.index_select(0, self.shown).mT
 
     def shares(self, log_joint: Tensor, clusters: Tensor | None) -> Tensor:
         """Probabilities among the shown components, summed over ``clusters`` if given."""
@@ -109,7 +111,9 @@ class Predictive:
             )
         places = torch.full_like(self.weights, -1, dtype=torch.long)
         places[self.shown] = torch.arange(len(self.shown), device=places.device)
-        return self.family.sample_predictive(self.components, labels, generator), places[labels]
+        return self.family.sample_predictive(self.components, labels, generator), places.take(
+            labels
+        )
 
     @cached_property
     def linkage(self) -> Tensor:

@@ -11,7 +11,9 @@ from torchbnp.inputs import Columns, as_count
 from torchbnp.memory import require_memory
 from torchbnp.models.base import MixtureModule
 from torchbnp.models.hierarchy import cut
+from torchbnp.models.summaries import summarize_mixture
 from torchbnp.ops.softmax import log_sum_exp
+from torchbnp.summary import Summary
 
 
 class MixtureResults(MixtureModule):
@@ -153,6 +155,10 @@ class MixtureResults(MixtureModule):
         clusters = cut(self.hierarchy(), num_clusters)
         totals = weights.new_zeros(num_clusters).index_add_(0, clusters, weights)
         return totals.argsort(descending=True, stable=True).argsort()[clusters]
+
+    def summary(self) -> Summary:
+        """The components as a table, with the columns that best tell them apart."""
+        return summarize_mixture(self)
 
     def _read_placed(self, x: Any, groups: Any) -> Rows:
         """Rows to predict, with their places in the predictive's weights as their groups."""
