@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test benchmarks
+.PHONY: demo test docs benchmarks
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python examples/demo.py
@@ -10,7 +10,12 @@ test: .venv/test/ready
 	.venv/test/bin/ruff format --check .
 	.venv/test/bin/mypy
 	.venv/test/bin/lint-imports
+	.venv/test/bin/mkdocs build --strict
 	.venv/test/bin/pytest -q -n auto --maxprocesses 8
+
+docs: .venv/docs/ready
+	.venv/docs/bin/mkdocs build --strict
+	@echo "Open build/site/index.html"
 
 # Only makes the environment. docs/benchmarks/index.md gives the commands.
 benchmarks: .venv/benchmarks/ready

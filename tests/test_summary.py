@@ -12,7 +12,6 @@ from tests.planted import planted
 from torchbnp import DPMixture, GPRegression, HDPMixture, HDPTopicModel
 from torchbnp.families import LinearRegression
 from torchbnp.inputs import NotFittedError
-from torchbnp.models.summaries import summarize_mixture
 from torchbnp.summary import Estimate, Share, Summary
 
 
@@ -43,7 +42,7 @@ def test_a_mixtures_table_shows_the_columns_that_differ(grouped):
     x[:, 6:], labels = planted([150, 50], 2, separation=12)
     frame = pd.DataFrame(x, columns=[*"abcdefg", "weight"])
     model = HDPMixture().fit(frame, labels, seed=0) if grouped else DPMixture().fit(frame, seed=0)
-    table = pd.DataFrame(summarize_mixture(model).table)
+    table = pd.DataFrame(model.summary().table)
     assert list(table["rows"]) == [150, 50]
     assert not grouped or list(table["groups"]) == [1, 1]
     np.testing.assert_allclose(table["weight"], model.weights)
@@ -53,13 +52,13 @@ def test_a_mixtures_table_shows_the_columns_that_differ(grouped):
 def test_categories_and_regressions_show_their_own_parameters():
     x, labels = planted([60, 40], 1)
     frame = pd.DataFrame({"size": x[:, 0], "kind": np.array(["a", "b"])[labels]})
-    table = summarize_mixture(DPMixture().fit(frame, seed=0)).table
+    table = DPMixture().fit(frame, seed=0).summary().table
     assert [cell[0] for cell in table["kind"]] == ["a", "b"]
 
     inputs = np.linspace(1, 2, 100)
     y = np.where(labels, -3, 2) * inputs + 0.01 * np.random.default_rng(0).normal(size=100)
     model = DPMixture(LinearRegression()).fit(np.column_stack([inputs, y]), seed=0)
-    np.testing.assert_allclose(summarize_mixture(model).table["slope of x0"], [2, -3], atol=0.1)
+    np.testing.assert_allclose(model.summary().table["slope of x0"], [2, -3], atol=0.1)
 
 
 def test_a_topics_row_leads_with_its_words():
