@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import adjusted_rand_score
-from torch.distributions import Normal
+from torch.distributions import MultivariateNormal, Normal
 
 from tests.planted import planted
 from torchbnp.nn import DPMixturePrior
@@ -74,12 +74,15 @@ def test_a_stream_of_different_rows_counts_in_full():
     assert prior._tracker.components.table[:, 0].sum() > 0.8 * 2048
 
 
-def test_an_encoders_noise_is_part_of_the_components():
+@pytest.mark.parametrize("is_diagonal", [True, False])
+def test_an_encoders_noise_is_part_of_the_components(is_diagonal):
+    noise = 0.64 * (torch.eye(3) if is_diagonal else (1 + torch.eye(3)) / 2)
     prior = DPMixturePrior(3)
     for _ in range(60):
         means = CENTRES[torch.randint(2, (128,))] + 0.6 * torch.randn(128, 3)
-        prior.update(Normal(means, 0.8))
-    np.testing.assert_allclose(prior.covariances, torch.eye(3).expand(2, 3, 3), atol=0.15)
+        prior.update(Normal(means, 0.8) if is_diagonal else MultivariateNormal(means, noise))
+    expected = (noise + 0.36 * torch.eye(3)).expand(2, 3, 3)
+    np.testing.assert_allclose(prior.covariances, expected, atol=0.15)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributions import (
     Distribution,
@@ -25,15 +24,6 @@ class Encoding(NamedTuple):
     @property
     def is_diagonal(self) -> bool:
         return self.scale is None or self.scale.ndim == self.loc.ndim
-
-    def noise(self, generator: torch.Generator) -> Tensor:
-        """One draw of each row's offset from its mean."""
-        if self.scale is None:
-            return torch.zeros_like(self.loc)
-        white = torch.empty_like(self.loc).normal_(generator=generator)
-        if self.is_diagonal:
-            return white.mul_(self.scale)
-        return (self.scale * white[..., None, :]).sum(-1)
 
 
 def read_points(z: Tensor, dim: int, name: str = "z") -> Encoding:

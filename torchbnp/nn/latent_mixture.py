@@ -15,7 +15,7 @@ from torch.distributions import (
     constraints,
     register_kl,
 )
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from torchbnp.distributions.normal_wishart import invert_tril
 from torchbnp.nn.encodings import Encoding, read_gaussian, read_points
@@ -25,21 +25,27 @@ _HALF_LOG_2PI = math.log(2 * math.pi) / 2
 
 
 class Slots(NamedTuple):
-    """``S`` Gaussians with ``log N(z; k) = offsets_k + zᵀ linear_k + zᵀ quadratic_k z``.
+    """``S`` weighted Gaussians, whose expected log-densities are linear in a row's moments.
 
     The first is the DP's new component, and unused slots have weight zero. So shapes change only
     when the number of components passes a power of two, and a compiled graph lasts until then.
     Everything is float64, which autocast and TF32 leave alone and in which the expanded square
-    does not cancel. Matrices are ``S x D x D``, or ``S x D`` if they are diagonal.
+    does not cancel.
+
+    Attributes:
+        log_weights: A row for each group, and a last one for rows of no group.
+        intercepts: Those, plus each Gaussian's log-density at zero.
+        slopes: For each precision ``Λ``, side by side: ``−diag(Λ)/2`` for a row's variances,
+            ``Λ mean`` for the row, and ``−Λ/2`` for its products.
+        means: ``S x D``.
+        whiteners: Lower-triangular ``W`` with ``WᵀW = Λ``; ``S x D x D``, or ``S x D`` diagonals.
     """
 
-    log_weights: Tensor  # a row for each group, and a last one for rows of no group
-    offsets: Tensor
-    linear: Tensor
-    quadratic: Tensor
-    diagonal: Tensor  # of quadratic
+    log_weights: Tensor
+    intercepts: Tensor
+    slopes: Tensor
     means: Tensor
-    whiteners: Tensor  # lower triangular, with WᵀW the precision
+    whiteners: Tensor
 
     @classmethod
     def of(
@@ -55,44 +61,47 @@ class Slots(NamedTuple):
         )
         if whiteners.ndim == 2:
             precisions = diagonal = whiteners.square()
-            linear, scales = precisions * means, whiteners
+            pulls, scales = precisions * means, whiteners
         else:
             precisions = whiteners.mT @ whiteners
             diagonal, scales = precisions.diagonal(0, 1, 2), whiteners.diagonal(0, 1, 2)
-            linear = (precisions * means[:, None]).sum(-1)
-        offsets = (scales.log() - _HALF_LOG_2PI - linear * means / 2).sum(-1)
-        return cls(log_weights, offsets, linear, precisions / -2, diagonal / -2, means, whiteners)
+            pulls = (precisions * means[:, None]).sum(-1)
+        at_zero = (scales.log() - _HALF_LOG_2PI - pulls * means / 2).sum(-1)
+        slopes = torch.cat([diagonal / -2, pulls, precisions.flatten(1) / -2], 1)
+        return cls(log_weights, log_weights + at_zero, slopes, means, whiteners)
 
     def log_joint(self, encoding: Encoding, groups: Tensor | None = None) -> Tensor:
         """``log π_k + E_q log N(z; k)``; ``... x S``."""
-        (size, dim), batch = self.linear.shape, encoding.loc.shape[:-1]
-        z = encoding.loc.reshape(-1, dim).double()
-        terms = torch.addmm(self.offsets, z, self.linear.T)
-        if self.quadratic.ndim == 2:
-            terms = torch.addmm(terms, z * z, self.quadratic.T)
-        elif dim <= 2 * size:
-            terms = torch.addmm(terms, (z[..., None] @ z[:, None]).flatten(1), self._flat)
-        else:  # the D² products of a row would outnumber its images under all the matrices
-            images = (z @ self.quadratic.flatten(0, 1).T).view(-1, size, dim)
-            terms = terms + (images @ z[..., None])[..., 0]
+        (size, dim), z, slopes = self.means.shape, encoding.loc.double(), self.slopes
+        scale = None if encoding.scale is None else encoding.scale.double()
+        intercepts = _of_groups(self.intercepts, groups)
+        if scale is not None and encoding.is_diagonal:
+            moments = [scale * scale, z]
+        else:
+            moments, slopes = [z], slopes[:, dim:]
 
-        if encoding.scale is not None and encoding.is_diagonal:
-            scale = encoding.scale.reshape(-1, dim).double()
-            terms = torch.addmm(terms, scale * scale, self.diagonal.T)
-        elif encoding.scale is not None:
-            factor = encoding.scale.reshape(-1, dim, dim).double()
-            if self.quadratic.ndim == 2:
-                terms = torch.addmm(terms, factor.square().sum(-1), self.diagonal.T)
-            else:
-                terms = torch.addmm(terms, (factor @ factor.mT).flatten(1), self._flat)
-        return terms.view(*batch, size) + self.log_weights_of(groups)
+        if scale is not None and not encoding.is_diagonal:
+            root = torch.cat([z[..., None], scale], -1)
+            is_full = self.whiteners.ndim == 3
+            moments.append((root @ root.mT).flatten(-2) if is_full else root.square().sum(-1))
+        elif self.whiteners.ndim == 2:
+            moments.append(z * z)
+        elif dim <= size:
+            moments.append((z.unsqueeze(-1) * z.unsqueeze(-2)).flatten(-2))
+        else:  # the D² products of a row would outnumber its images under all the matrices
+            slopes, halves = slopes[:, : -dim * dim], slopes[:, -dim * dim :].reshape(-1, dim)
+            images = linear(z, halves).unflatten(-1, (size, dim))
+            intercepts = intercepts + (images @ z[..., None])[..., 0]
+        if intercepts.ndim == 1:
+            return linear(torch.cat(moments, -1), slopes, intercepts)
+        return linear(torch.cat(moments, -1), slopes) + intercepts
 
     def log_prob(self, points: Encoding, groups: Tensor | None) -> Tensor:
         return self.log_joint(points, groups).logsumexp(-1).to(result_dtype(points.loc))
 
     def kl(self, encoding: Encoding, groups: Tensor | None) -> Tensor:
         """``−H(q) − log Σ_k π_k exp E_q log N(z; k)``, by Jensen at least ``KL(q ‖ p)``."""
-        dim, (loc, scale) = self.linear.shape[1], encoding
+        dim, (loc, scale) = self.means.shape[1], encoding
         assert scale is not None
         dtype = result_dtype(loc)
         scales = scale if encoding.is_diagonal else scale.diagonal(0, -2, -1)
@@ -103,8 +112,8 @@ class Slots(NamedTuple):
         self, shape: torch.Size, groups: Tensor | None, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
         """``shape x D`` draws, and the slot of each."""
-        size, dim = self.linear.shape
-        running = self.log_weights_of(groups).exp().cumsum(-1)
+        dim = self.means.shape[1]
+        running = _of_groups(self.log_weights, groups).exp().cumsum(-1)
         uniform = running.new_empty(*shape, 1).uniform_(generator=generator)
         slots = (running < uniform * running[..., -1:]).sum(-1)
         noise = running.new_empty(*shape, dim).normal_(generator=generator)
@@ -121,14 +130,10 @@ class Slots(NamedTuple):
             return self.whiteners.reciprocal().diag_embed()
         return invert_tril(self.whiteners)
 
-    def log_weights_of(self, groups: Tensor | None) -> Tensor:
-        if groups is None:
-            return self.log_weights[-1]
-        return torch.embedding(self.log_weights[:-1], groups)  # which refuses a negative label
 
-    @property
-    def _flat(self) -> Tensor:
-        return self.quadratic.flatten(1).T
+def _of_groups(table: Tensor, groups: Tensor | None) -> Tensor:
+    """Each group's row, or else the last. Unlike indexing, this refuses a negative label."""
+    return table[-1] if groups is None else torch.embedding(table[:-1], groups)
 
 
 def result_dtype(like: Tensor) -> torch.dtype:
@@ -168,7 +173,7 @@ class LatentMixture(TorchDistribution):
 
     @property
     def mean(self) -> Tensor:
-        mean = self.slots.log_weights_of(self.groups).exp() @ self.slots.means
+        mean = _of_groups(self.slots.log_weights, self.groups).exp() @ self.slots.means
         return mean.to(self.dtype).expand(*self.batch_shape, -1)
 
     def _spread(self, values: Tensor) -> Tensor:

@@ -181,7 +181,7 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
     ) -> Any:
         """``n x dim`` draws. With ``labels``, also the component of each, or -1 for a new one."""
         shape = torch.Size(n if isinstance(n, tuple) else [as_count(n, "n")])
-        size = 32 * shape.numel() * (self.dim + len(self._slots.offsets))
+        size = 32 * shape.numel() * (self.dim + len(self._slots.means))
         require_memory(size, self.device, f"drawing {n} rows", "Draw fewer at a time.")
         generator = None if seed is None else make_generator(seed, self.device)
         z, slots = self._slots.sample(shape, self._read_groups(groups, shape), generator)

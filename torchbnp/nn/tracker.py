@@ -51,15 +51,14 @@ class Tracker:
         ranks: Ranks,
     ) -> bool:
         """Take in a batch, and say whether the posterior has changed."""
-        generator = make_generator((self.seed + self.schedule.calls) % 2**63, encoding.loc.device)
-        pairs = torch.stack([encoding.loc, encoding.noise(generator)])
-        pairs = pairs.reshape(2, encoding.loc.shape[:-1].numel(), pairs.shape[-1])
-        self.window.add(pairs, groups, ranks.size)
+        seed = (self.seed + self.schedule.calls) % 2**63
+        self.window.add(encoding, groups, ranks.size, seed)
         pending = self.schedule.count()
         if self.schedule.begins_search(moves, self.components is not None):
-            self._search(generator, ranks)
+            self._search(make_generator(seed, ranks.device), ranks)
         elif self.schedule.begins_step() and self.components is not None:
-            self._step(self.components, pending, slots, ranks)
+            latest = self.window.latest(pending, make_generator(seed, ranks.device))
+            self._step(self.components, *latest, slots, ranks)
         else:
             return False
         return True
@@ -77,10 +76,16 @@ class Tracker:
         shrinkage = (sureness / (sureness + 1)).sqrt().view(-1, *[1] * (whiteners.ndim - 1))
         return Slots.of(weights.log(), means, whiteners * shrinkage, allocation.truncation)
 
-    def _step(self, components: Components, pending: int, slots: Slots, ranks: Ranks) -> None:
-        """Give the ``pending`` batches the share of the table that they have of the window."""
+    def _step(
+        self,
+        components: Components,
+        pairs: Tensor,
+        groups: Tensor | None,
+        slots: Slots,
+        ranks: Ranks,
+    ) -> None:
+        """Give the rows since the last change the share of the table that they have of the window."""
         mixture, table, units = self.mixture, components.table, self.family.units
-        pairs, groups = self.window.latest(pending)
         draws = pairs.sum(0)
         if not len(
             draws
@@ -103,7 +108,7 @@ class Tracker:
         self.schedule.report(novelty, mixture.sizes(table))
 
     def _search(self, generator: torch.Generator, ranks: Ranks) -> None:
-        recent = Recent.join(ranks.gather(self.window.everything())).usable()
+        recent = Recent.join(ranks.gather(self.window.everything(generator))).usable()
         if len(recent.batches):
             before = self._names()
             self.mixture, self.components = ranks.from_first(

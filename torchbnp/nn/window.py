@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchbnp.inference.rows import make_generator
+from torchbnp.nn.encodings import Encoding
+
 BATCHES = 16  # that a window holds, unless its limits say otherwise
 FAR = 1e4  # times the usual distance from the centre
 _PROBES = 512
@@ -25,10 +28,6 @@ class Recent(NamedTuple):
         """The rows of several processes. Batches that they saw at once make one batch."""
         pairs, groups, batches = zip(*parts, strict=True)
         return Recent(torch.cat(pairs, 1), _joined(groups), torch.cat(batches))
-
-    def to(self, device: torch.device) -> "Recent":
-        groups = None if self.groups is None else self.groups.to(device)
-        return Recent(self.pairs.to(device), groups, self.batches.to(device))
 
     def where(self, kept: Tensor) -> "Recent":
         groups = None if self.groups is None else self.groups[kept]
@@ -70,16 +69,29 @@ class Recent(NamedTuple):
 
 
 class Window:
-    """The last ``BATCHES`` batches, or more or fewer to hold from ``least`` to ``most`` rows."""
+    """The last ``BATCHES`` batches, or more or fewer to hold from ``least`` to ``most`` rows.
+
+    A batch is its rows' means and scales, stacked; its groups; and whether the scales are already
+    draws. Those of a diagonal Gaussian are drawn only when read, so that adding one is one copy.
+    """
 
     def __init__(self, least: int, most: int) -> None:
         self.least, self.most = least, most
-        self.batches: deque[tuple[Tensor, Tensor | None]] = deque()
+        self.batches: deque[tuple[Tensor, Tensor | None, bool]] = deque()
         self.rows = 0
 
-    def add(self, pairs: Tensor, groups: Tensor | None, ranks: int = 1) -> None:
+    def add(self, encoding: Encoding, groups: Tensor | None, ranks: int, seed: int) -> None:
         """Each of ``ranks`` processes holds its share of the rows."""
-        self.batches.append((pairs, groups))
+        (loc, scale), is_drawn = encoding, not encoding.is_diagonal
+        if scale is None:
+            scale = torch.zeros_like(loc)
+        elif is_drawn:
+            white = torch.empty_like(loc).normal_(generator=make_generator(seed, loc.device))
+            scale = (scale * white[..., None, :]).sum(-1)
+        pairs = torch.stack([loc, scale])
+        if pairs.ndim != 3:
+            pairs = pairs.reshape(2, loc.shape[:-1].numel(), loc.shape[-1])
+        self.batches.append((pairs, groups, is_drawn))
         self.rows += pairs.shape[1]
         while True:
             left = self.rows - self.batches[0][0].shape[1]
@@ -88,22 +100,32 @@ class Window:
             self.batches.popleft()
             self.rows = left
 
-    def latest(self, count: int | None = None) -> tuple[Tensor, Tensor | None]:
-        """The float64 pairs and the groups of so many batches, or of all."""
-        pairs, groups = zip(*islice(reversed(self.batches), count), strict=True)
-        return torch.cat(pairs, 1).double(), _joined(groups)
+    def latest(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+        """The float64 means and draws of the offsets in so many batches, and their groups."""
+        parts, groups, are_drawn = zip(*islice(reversed(self.batches), count), strict=True)
+        pairs = torch.cat(parts, 1).double()
+        white = torch.empty_like(pairs[1], dtype=torch.float32).normal_(generator=generator)
+        if any(are_drawn):
+            for some, is_drawn in zip(white.split(self._sizes(count)), are_drawn, strict=True):
+                if is_drawn:
+                    some.fill_(1)
+        pairs[1].mul_(white)
+        return pairs, _joined(groups)
 
-    def everything(self) -> Recent:
-        pairs, groups = self.latest()
-        sizes = torch.tensor([pairs.shape[1] for pairs, _ in reversed(self.batches)])
-        return Recent(pairs, groups, torch.repeat_interleave(sizes).to(pairs.device))
+    def everything(self, generator: torch.Generator) -> Recent:
+        pairs, groups = self.latest(len(self.batches), generator)
+        sizes = torch.tensor(self._sizes(len(self.batches)), device=pairs.device)
+        return Recent(pairs, groups, torch.repeat_interleave(sizes))
+
+    def _sizes(self, count: int) -> list[int]:
+        return [batch[0].shape[1] for batch in islice(reversed(self.batches), count)]
 
     def state(self) -> dict[str, Any]:
         return {"least": self.least, "most": self.most, "batches": list(self.batches)}
 
     def load(self, state: dict[str, Any]) -> None:
         self.least, self.most, self.batches = state["least"], state["most"], deque(state["batches"])
-        self.rows = sum(pairs.shape[1] for pairs, _ in self.batches)
+        self.rows = sum(self._sizes(len(self.batches)))
 
 
 def _joined(groups: tuple[Tensor, ...]) -> Tensor | None:
