@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchbnp.nn.window import BATCHES
 
-STEP_EVERY = 32
+_STEP_EVERY, _LATER_STEP_EVERY = 32, 64
 _WAIT_GROWTH = 4
 _UNSETTLED_WAIT = 512  # the longest after a search that changed the components
 _NOVEL_SHARE, _NOVELTY_GROWTH = 0.02, 4
@@ -32,11 +32,16 @@ class Schedule:
         self._reading: Tensor | None = None
         self._arrival: torch.cuda.Event | None = None
 
+    @property
+    def is_routine(self) -> bool:
+        """Whether the next search is one of a run that follows a slowly changing space."""
+        return self.wait == _UNSETTLED_WAIT
+
     def count(self) -> int:
         """Count a call, and return how many there have been since the posterior last changed."""
         self.calls += 1
         pending = self.calls - self.last_change
-        if pending >= STEP_EVERY // 2 and self._reading is not None:
+        if pending >= BATCHES and self._reading is not None:
             self._await_reading()
             novelty, sizes = float(self._reading[0]), self._reading[1:]
             is_novel = novelty > max(_NOVEL_SHARE, _NOVELTY_GROWTH * self.novelty)
@@ -56,7 +61,8 @@ class Schedule:
         return moves
 
     def begins_step(self) -> bool:
-        is_due = self.calls - self.last_change >= STEP_EVERY
+        every = _STEP_EVERY if self.wait < _UNSETTLED_WAIT else _LATER_STEP_EVERY
+        is_due = self.calls - self.last_change >= every
         if is_due:
             self.last_change = self.calls
         return is_due

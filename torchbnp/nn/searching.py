@@ -1,8 +1,10 @@
 """A search for the components of a latent space that has moved since the last one."""
 
 import copy
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from torchbnp.inference.data import Data
 from torchbnp.inference.fit import rehearse
@@ -10,6 +12,7 @@ from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.moves import Moves
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.search import Components, Search, Settings
+from torchbnp.inference.split import split
 from torchbnp.inference.sweep import State
 from torchbnp.nn.window import Recent
 
@@ -35,15 +38,25 @@ class _ThriftyMoves(Moves):
         return state, False
 
 
-def search(
-    mixture: Mixture, before: Components | None, recent: Recent, generator: torch.Generator
-) -> tuple[Mixture, Components]:
-    """Split, merge and delete on ``recent`` rows. ``mixture`` itself is left as it was.
+class _RoutineMoves(_ThriftyMoves):
+    """Splits only in two, which is how a cluster parts when it does so slowly."""
 
-    The units and the learned prior are taken afresh, since those of old rows say little.
-    """
-    mixture, (means, noise) = copy.deepcopy(mixture), recent.pairs
-    copies = recent.copies()
+    def split(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
+        parents = torch.arange(len(state), device=rows.x.device)
+        state, divided = split(mixture, rows, state, parents, False, self.generator)
+        return state, bool(divided)
+
+
+def search(
+    mixture: Mixture,
+    before: Components | None,
+    recent: Recent,
+    is_routine: bool,
+    generator: torch.Generator,
+) -> tuple[Mixture, Components]:
+    """Split, merge and delete on ``recent`` rows. ``mixture`` itself is left as it was."""
+    mixture, (recent, copies) = copy.deepcopy(mixture), recent.thinned()
+    means, noise = recent.pairs
     weights = None if copies == 1 else means.new_full((len(means),), 1 / copies)
     rows = Rows(means.add(noise, alpha=_NOISE_SHARE), weights, recent.groups)
     if before is None or len(before.table) == 1:
@@ -51,14 +64,21 @@ def search(
         used = 0 if before is None else before.next_id
         first = Components(first.table, first.ids + used, first.next_id + used)
     else:
-        responsibilities = mixture.assign(mixture.posterior(before.table), rows).responsibilities
-        mixture.family.prepare(rows.x, rows.weights)
-        first = before._replace(table=mixture.statistics(rows.x, responsibilities, rows.groups))
-        for _ in range(_PRIOR_STEPS):
-            mixture.learn_prior(mixture.posterior(first.table))
+        shares = mixture.assign(mixture.posterior(before.table), rows).responsibilities
+        first = before._replace(table=_refit(mixture, rows, shares))
 
-    found = Search(mixture, rows, first, _SETTINGS, _ThriftyMoves(generator)).run(refine=False)
-    responsibilities = mixture.assign(found.state.posterior, rows).responsibilities
-    return mixture, found.components._replace(
-        table=mixture.statistics(means + noise, responsibilities, rows.groups)
-    )
+    moves = (_RoutineMoves if is_routine else _ThriftyMoves)(generator)
+    found = Search(mixture, rows, first, _SETTINGS, moves).run(refine=False)
+    shares = mixture.assign(found.state.posterior, rows).responsibilities
+    # A prior learned without the noise would narrow the components, and the encoder would follow.
+    table = _refit(mixture, replace(rows, x=means + noise), shares)
+    return mixture, found.components._replace(table=table)
+
+
+def _refit(mixture: Mixture, rows: Rows, responsibilities: Tensor) -> Tensor:
+    """The table of ``rows``, with the units and the learned prior taken afresh from them."""
+    mixture.family.prepare(rows.x, rows.weights)
+    table = mixture.statistics(rows.x, responsibilities, rows.groups)
+    for _ in range(_PRIOR_STEPS):
+        mixture.learn_prior(mixture.posterior(table))
+    return table

@@ -54,8 +54,9 @@ class Tracker:
         seed = (self.seed + self.schedule.calls) % 2**63
         self.window.add(encoding, groups, ranks.size, seed)
         pending = self.schedule.count()
+        is_routine = moves is None and self.schedule.is_routine
         if self.schedule.begins_search(moves, self.components is not None):
-            self._search(make_generator(seed, ranks.device), ranks)
+            self._search(make_generator(seed, ranks.device), is_routine, ranks)
         elif self.schedule.begins_step() and self.components is not None:
             latest = self.window.latest(pending, make_generator(seed, ranks.device))
             self._step(self.components, *latest, slots, ranks)
@@ -84,12 +85,10 @@ class Tracker:
         slots: Slots,
         ranks: Ranks,
     ) -> None:
-        """Give the rows since the last change the share of the table that they have of the window."""
+        """Give the new rows the share of the table that they have of the window."""
         mixture, table, units = self.mixture, components.table, self.family.units
         draws = pairs.sum(0)
-        if not len(
-            draws
-        ):  # other processes may have rows, so step with one that counts for nothing
+        if not len(draws):  # other processes may have rows, so step with a void one
             draws = pad(draws, (0, 0, 0, 1), value=math.nan)
             groups = None if groups is None else pad(groups, (0, 1))
         is_usable = units.standardize(draws).abs().amax(-1) < FAR
@@ -107,12 +106,12 @@ class Tracker:
         self.components = components._replace(table=table)
         self.schedule.report(novelty, mixture.sizes(table))
 
-    def _search(self, generator: torch.Generator, ranks: Ranks) -> None:
+    def _search(self, generator: torch.Generator, is_routine: bool, ranks: Ranks) -> None:
         recent = Recent.join(ranks.gather(self.window.everything(generator))).usable()
         if len(recent.batches):
             before = self._names()
             self.mixture, self.components = ranks.from_first(
-                lambda: search(self.mixture, self.components, recent, generator)
+                lambda: search(self.mixture, self.components, recent, is_routine, generator)
             )
             self.schedule.searched(
                 self.mixture.sizes(self.components.table), self._names() != before

@@ -1,5 +1,6 @@
 """The latest batches of a training loop, and how many different rows they hold."""
 
+import math
 from collections import deque
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,12 +13,12 @@ from torchbnp.nn.encodings import Encoding
 
 BATCHES = 16  # that a window holds, unless its limits say otherwise
 FAR = 1e4  # times the usual distance from the centre
-_PROBES = 512
+_PROBES = 384
 _CHANCE_NEIGHBOURS = 0.5
 
 
 class Recent(NamedTuple):
-    """``2 x N x D`` means and draws of the offsets from them, with each row's group and batch."""
+    """``2 x N x D`` means and draws of the offsets from them, with each row's group and age."""
 
     pairs: Tensor
     groups: Tensor | None
@@ -43,6 +44,14 @@ class Recent(NamedTuple):
         usual = distances.where(distances > 0, torch.nan).nanmedian()
         return finite.where(~(distances > FAR * usual))
 
+    def thinned(self) -> tuple["Recent", float]:
+        """The newest batches that hold each item about twice at most, and their :meth:`copies`."""
+        copies, count = self.copies(), int(self.batches.max()) + 1
+        kept = math.ceil(2 * count / copies)
+        if kept > 0.75 * count or (newest := self.batches < kept).sum() < 2:
+            return self, copies
+        return self.where(newest).thinned()
+
     def copies(self) -> float:
         """About how many times each item is here, from epochs of a data set smaller than this.
 
@@ -61,8 +70,8 @@ class Recent(NamedTuple):
             return 1.0
         radius = within.kthvalue(max(1, round(others * _CHANCE_NEIGHBOURS / size))).values
         slack = 1e-6 * means.std(0).norm()  # equal distances differ by cdist's rounding
-        close = int((within <= radius + slack).sum())
-        across = int(((distances <= radius + slack) & ~same).sum())
+        close = int((within <= radius + slack).count_nonzero())
+        across = int((distances <= radius + slack).count_nonzero()) - close
         # A standard error is added to chance, so that a large data set is seldom taken for small.
         chance = (close + close**0.5) / others * (distances.numel() - len(within))
         return 1 + max(0.0, across - chance) / len(distances)
