@@ -136,3 +136,13 @@ def test_a_seed_repeats_training_and_updates_leave_the_global_generator_alone():
         assert torch.equal(before, torch.get_rng_state())
         results.append(prior.kl(q))
     assert torch.equal(*results)
+
+
+def test_a_wide_space_is_clustered_by_its_used_columns_and_keeps_its_scale():
+    prior, centres = DPMixturePrior(24), torch.nn.functional.pad(CENTRES[:3], (0, 21))
+    labels = torch.randint(3, (900,))
+    means = centres[labels] + torch.randn(900, 24) * (torch.arange(24) < 3)
+    for _ in range(2):
+        prior.update(Normal(means, 1.0), moves=True)
+    assert adjusted_rand_score(labels, prior.predict(means)) == 1
+    np.testing.assert_allclose(prior.covariances.diagonal(0, 1, 2)[:, 3:], 1, atol=0.25)

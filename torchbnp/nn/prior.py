@@ -26,7 +26,7 @@ from torchbnp.nn.tracker import Tracker, on_device
 from torchbnp.nn.window import Window
 from torchbnp.state import check_stamp, stamp
 
-_ROWS_PER_COLUMN, _LEAST_ROWS, _MOST_ROWS = 200, 2**11, 2**15
+_ROWS_PER_COLUMN, _LEAST_ROWS, _MOST_ROWS = 100, 2**11, 2**15
 
 
 class DPMixturePrior(nn.Module, TorchDistributionMixin):
@@ -47,7 +47,7 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
         group_concentration: Larger values make groups more alike; learned if left out.
         discount: In [0, 1). A positive one makes this a Pitman–Yor mixture, which has no groups.
         memory: How many of the latest rows the prior describes, over all processes. If left
-            out, those of 16 calls: at least 2,048 and 200 for each column, and at most 32,768.
+            out, those of 16 calls: at least 2,048 and 100 for each column, and at most 32,768.
         moves_every: The most calls between searches for the number of components. With ``None``
             there is only the first search.
         distributed: Whether the processes of ``torch.distributed``, if it is running, share this

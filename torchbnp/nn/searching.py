@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from torchbnp.inference.data import Data
+from torchbnp.families import Gaussian
 from torchbnp.inference.fit import rehearse
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.moves import Moves
 from torchbnp.inference.rows import Rows
 from torchbnp.inference.search import Components, Search, Settings
 from torchbnp.inference.split import split
+from torchbnp.inference.start import settle_prior
 from torchbnp.inference.sweep import State
 from torchbnp.nn.window import Recent
 
@@ -20,8 +22,8 @@ from torchbnp.nn.window import Recent
 # gaps that a split would show. Without any, the means of unused columns lie on thin curved sheets,
 # which get cut into slices.
 _NOISE_SHARE = 1 / 3
+_NARROW = 16  # columns, which cost a search little
 _SETTINGS = Settings(tolerance=1e-3, max_steps=100)  # the rows will have moved again soon
-_PRIOR_STEPS = 5
 
 
 class _ThriftyMoves(Moves):
@@ -58,13 +60,14 @@ def search(
     mixture, (recent, copies) = copy.deepcopy(mixture), recent.thinned()
     means, noise = recent.pairs
     weights = None if copies == 1 else means.new_full((len(means),), 1 / copies)
-    rows = Rows(means.add(noise, alpha=_NOISE_SHARE), weights, recent.groups)
+    sharp = Rows(means.add(noise, alpha=_NOISE_SHARE), weights, recent.groups)
+    rows = replace(sharp, x=_informative(mixture, sharp.x, means, noise))
     if before is None or len(before.table) == 1:
         first = rehearse(mixture, rows, _SETTINGS, generator)
         used = 0 if before is None else before.next_id
         first = Components(first.table, first.ids + used, first.next_id + used)
     else:
-        shares = mixture.assign(mixture.posterior(before.table), rows).responsibilities
+        shares = mixture.assign(mixture.posterior(before.table), sharp).responsibilities
         first = before._replace(table=_refit(mixture, rows, shares))
 
     moves = (_RoutineMoves if is_routine else _ThriftyMoves)(generator)
@@ -75,10 +78,25 @@ def search(
     return mixture, found.components._replace(table=table)
 
 
+def _informative(mixture: Mixture, x: Tensor, means: Tensor, noise: Tensor) -> Tensor:
+    """``x`` in the directions where the means vary more than its share of the noise does.
+
+    A VAE uses few directions of a wide space. The others would make a search slow, and charge each
+    new component for covariances that tell no cluster from another.
+    """
+    family, deviations = mixture.family, noise.square().mean(0).sqrt()
+    assert isinstance(family, Gaussian)
+    may_rotate = family.covariance in ("full", "tied") and not family.prior.given
+    if not (may_rotate and x.shape[1] > _NARROW and len(x) > 1 and deviations.all()):
+        return x
+    signals, directions = torch.linalg.eigh(torch.atleast_2d((means / deviations).T.cov()))
+    count = max(1, int((signals > _NOISE_SHARE**2).sum()))
+    return x if count == len(signals) else x / deviations @ directions[:, -count:]
+
+
 def _refit(mixture: Mixture, rows: Rows, responsibilities: Tensor) -> Tensor:
     """The table of ``rows``, with the units and the learned prior taken afresh from them."""
     mixture.family.prepare(rows.x, rows.weights)
     table = mixture.statistics(rows.x, responsibilities, rows.groups)
-    for _ in range(_PRIOR_STEPS):
-        mixture.learn_prior(mixture.posterior(table))
+    settle_prior(mixture, table)
     return table

@@ -87,16 +87,18 @@ class Tracker:
     ) -> None:
         """Give the new rows the share of the table that they have of the window."""
         mixture, table, units = self.mixture, components.table, self.family.units
-        draws = pairs.sum(0)
-        if not len(draws):  # other processes may have rows, so step with a void one
-            draws = pad(draws, (0, 0, 0, 1), value=math.nan)
+        if not pairs.numel():  # other processes may have rows, so step with a void one
+            pairs = pad(pairs, (0, 0, 0, 1), value=math.nan)
             groups = None if groups is None else pad(groups, (0, 1))
-        is_usable = units.standardize(draws).abs().amax(-1) < FAR
-        rows = Rows(draws.where(is_usable[:, None], units.origin), is_usable.double(), groups)
+        points = torch.stack([pairs[0], pairs.sum(0)])
+        is_usable = units.standardize(points).abs().amax((0, 2)) < FAR
+        means, draws = points.where(is_usable[:, None], units.origin)
+        # As in the bound that the network trains on, a row's component does not depend on its draw.
+        rows = Rows(means, is_usable.double(), groups)
         responsibilities = mixture.assign(mixture.posterior(table), rows).responsibilities
-        target = mixture.statistics(rows.x, responsibilities, groups)
+        target = mixture.statistics(draws, responsibilities, groups)
 
-        probes = Encoding(draws[:: math.ceil(len(draws) / _NOVELTY_ROWS)])
+        probes = Encoding(points[1, :: math.ceil(len(draws) / _NOVELTY_ROWS)])
         novelty = (slots.log_joint(probes).argmax(-1) == 0).double().mean()
         held = novelty.new_full((), self.window.rows)
         target, novelty, held = ranks.sum(target, novelty / ranks.size, held)

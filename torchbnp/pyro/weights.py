@@ -7,12 +7,11 @@ import pyro
 import torch
 from pyro.distributions import Independent
 from pyro.ops.indexing import Vindex
-from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torchbnp.allocations import Allocation, HierarchicalSticks, Sticks
-from torchbnp.models.program import _PYROS_OWN_PLATES, record_weights
+from torchbnp.models.program import record_weights, users_plates
 from torchbnp.pyro.parameters import param
 from torchbnp.pyro.sites import KeepingShape, ScoredIn
 from torchbnp.pyro.start import Start
@@ -60,9 +59,8 @@ class Weights(nn.Module):
         return float(self.allocation.pooled.concentration)
 
     def _require_no_plate(self) -> None:
-        for frame in get_plates():
-            if frame.dim is not None and frame.name not in _PYROS_OWN_PLATES:
-                raise ValueError(f"all rows share {self.name!r}, so call it outside {frame.name!r}")
+        if plates := users_plates():
+            raise ValueError(f"all rows share {self.name!r}, so call it outside {plates[0]!r}")
 
     def _prior_draw(self) -> Tensor:
         self._require_no_plate()
