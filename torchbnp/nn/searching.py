@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchbnp.inference.data import Data
 from torchbnp.families import Gaussian
+from torchbnp.inference.data import Data
 from torchbnp.inference.fit import rehearse
 from torchbnp.inference.mixture import Mixture
 from torchbnp.inference.moves import Moves
@@ -43,8 +43,8 @@ class _ThriftyMoves(Moves):
 class _RoutineMoves(_ThriftyMoves):
     """Splits only in two, which is how a cluster parts when it does so slowly."""
 
-    def split(self, mixture: Mixture, rows: Rows, state: State) -> tuple[State, bool]:
-        parents = torch.arange(len(state), device=rows.x.device)
+    def split(self, mixture: Mixture, rows: Data, state: State) -> tuple[State, bool]:
+        parents = torch.arange(len(state), device=state.ids.device)
         state, divided = split(mixture, rows, state, parents, False, self.generator)
         return state, bool(divided)
 
