@@ -72,7 +72,7 @@ class Corpus:
     def fingerprint(self) -> Tensor:
         """A float64 that other words would change, and that adds up over shards."""
         words = torch.arange(self.num_words, device=self.device)
-        return self.frequencies() @ _uniform(words)
+        return self.frequencies() @ _uniform(_mix(words))
 
     def lengths(self) -> Tensor:
         """Each document's tokens; float64."""
@@ -110,10 +110,10 @@ class Corpus:
         for block in self.blocks():
             _, words, counts = block.entries
             keys = _mix(block.entries.documents() + block.first + _mix(torch.tensor(seed % 2**63)))
-            is_open, keys = _uniform(keys) < documents, _mix(keys + words)
+            is_open, levels = _uniform(keys) < documents, _uniform(_mix(keys + words))
             whole = counts.floor().double()
-            drawn = _binomial(_uniform(keys) * is_open, whole, fraction)
-            is_drawn = is_open & (_uniform(keys + 1) < fraction)
+            drawn = _binomial(levels * is_open, whole, fraction)
+            is_drawn = is_open & ((levels * 2**26).frac_() < fraction)
             parts.append((drawn + is_drawn * (counts - whole)).float())
         return torch.cat(parts)
 
@@ -126,7 +126,7 @@ def _mix(keys: Tensor) -> Tensor:
 
 
 def _uniform(keys: Tensor) -> Tensor:
-    return (_mix(keys) & (2**52 - 1)).double() / 2**52
+    return (keys & (2**52 - 1)).double() / 2**52
 
 
 def _binomial(levels: Tensor, trials: Tensor, chance: float) -> Tensor:

@@ -1,6 +1,5 @@
 """A whole fit: sweeps and moves judged on withheld tokens, and then a polish on all of them."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from torchbnp.inference.topics.posterior import Prior, Topics
 _ROUND = 10  # sweeps
 _GRACE = 3  # rounds in which new topics may grow apart before they are judged
 _POLISH, _AVERAGED = 40, 20  # sweeps
+_TRICKLE = 0.03  # of the topics: among many, a few merges a round pass by chance
 _FEW = 4  # merges, of which one is tried alone if together they fail
 _CLEAR = 0.75  # a fit that ends with more of the topics that it tried has no clear number
 _WORTH = 0.1  # of the tolerance: the nats a word that each added topic must gain
@@ -93,8 +93,7 @@ class Search:
         chain.sweeps = sweeps_done
         try:
             self._settle(_GRACE if self._before is None else 1)
-            self._grow()
-            if len(chain.topics) <= _CLEAR * max(r.num_components for r in self.history):
+            if self._grow():
                 self._prune()
             self.converged = True
         except _OutOfSweeps:
@@ -107,21 +106,26 @@ class Search:
         self._note("sweeps")
         return chain.topics.heaviest_first().named_after(self._before, chain.ranks)
 
-    def _grow(self) -> None:
-        """Double the topics, or fill the truncation, while the new ones earn their keep."""
+    def _grow(self) -> bool:
+        """Double the topics, or fill the truncation, while the new ones earn their keep.
+
+        Returns:
+            Whether the data have a clear number of topics: one that splitting hardly raised.
+        """
+        added = 0
         while moves.room_to_split(self.chain.topics):
             before, size = self._mark(), len(self.chain.topics)
             self._move("split", moves.split(before.state, self._generator))
             self._settle(_GRACE)
-            gain, added = (
-                self._judge.compare(self._logs, before.logs),
-                len(self.chain.topics) - size,
-            )
-            if gain.nats < (self._worth * added if added > 0 else 0):
+            gain = self._judge.compare(self._logs, before.logs)
+            added = len(self.chain.topics) - size
+            if gain.nats < self._worth * max(added, 0):
                 self._undo(before)
-                return
-            if gain.nats < 2 * gain.error or added <= 0:
-                return
+                added = 0
+            if added <= 0 or gain.nats < max(2 * gain.error, _FEW * self._worth * added):
+                break
+        most = max(record.num_components for record in self.history)
+        return len(self.chain.topics) <= _CLEAR * most and added <= max(8, most / 16)
 
     def _prune(self) -> None:
         """Try the cheapest merges that lose at first: a blend of other topics goes only so."""
@@ -149,19 +153,22 @@ class Search:
 
     def _settle(self, grace: int) -> None:
         """Sweep, and after ``grace`` rounds merge too, until neither changes much."""
-        for done in itertools.count(1):
-            previous = self._score
+        for _ in range(grace - 1):
             self._round()
-            if done >= grace:
-                pairs, margins = moves.rank_merges(self.chain, self._judge)
-                state = self.chain.state
-                if (margins > 0).any():
-                    state = moves.merge(state, pairs[:, margins > 0])
-                state = moves.without_empty(state)
-                if len(state.topics) < len(self.chain.topics):
-                    self._move("merge", state)
-                elif self._score - previous < self.settings.tolerance:
-                    return
+        is_trickle = False
+        while True:
+            previous, size = self._score, len(self.chain.topics)
+            self._round()
+            pairs, margins = moves.rank_merges(self.chain, self._judge)
+            state, pairs = self.chain.state, pairs[:, margins > 0]
+            state = moves.without_empty(moves.merge(state, pairs) if pairs.shape[1] else state)
+            removed = size - len(state.topics)
+            was_trickle, is_trickle = is_trickle, removed <= _TRICKLE * size
+            is_quiet = not removed or (was_trickle and is_trickle)
+            if is_quiet and self._score - previous < self.settings.tolerance:
+                return
+            if removed:
+                self._move("merge", state)
 
     def _round(self) -> None:
         chain, judge = self.chain, self._judge
