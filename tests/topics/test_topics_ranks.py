@@ -17,7 +17,10 @@ from torchbnp import HDPTopicModel
 def test_two_ranks_match_one_process_and_a_killed_fit_resumes(tmp_path):
     command = [sys.executable, "-m", "tests.topics.topic_ranks_program", str(tmp_path)]
     options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.PIPE, "text": True}
-    options["env"] = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options["env"] = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
     ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
     try:
         errors = [rank.communicate(timeout=200)[1] for rank in ranks]

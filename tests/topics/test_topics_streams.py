@@ -89,6 +89,15 @@ def test_more_batches_than_are_held(monkeypatch, device):
     assert float(model.log_counts.detach().exp().sum()) == pytest.approx(counts.sum(), rel=1e-3)
     assert distances(model, topics).max() < 0.05
 
+    class Spent:
+        once = iter(batches)
+
+        def __iter__(self):
+            yield from self.once
+
+    with pytest.raises(ValueError, match="must start afresh"):
+        model.fit(Spent())
+
 
 def test_an_interrupted_fit_is_usable_and_resumes(monkeypatch, tmp_path):
     counts, topics, _ = planted(5, 300)

@@ -18,7 +18,9 @@ CUT, LAST_SWEEP = 130, 45
 
 def main(folder, rank):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2
+    )
     own, shared = COUNTS[CUT:] if rank else COUNTS[:CUT], {"process_group": dist.group.WORLD}
     found = {
         "uneven": HDPTopicModel().fit(own, seed=0, **shared).topics,

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inputs import as_table
@@ -122,16 +123,17 @@ def as_batches(data: Any) -> tuple[Any, bool]:
     """``data``, whole again after a look at its start, and whether it is a series of batches."""
     if _is_matrix(data) or isinstance(data, str | Mapping) or not isinstance(data, Iterable):
         return data, False
-    head = list(itertools.islice(data, 1))
-    is_once, first = isinstance(data, Iterator), _unwrapped(head[0]) if head else None
+    rest = iter(data)
+    head = list(itertools.islice(rest, 1))
+    first = _unwrapped(head[0]) if head else None
     are_bags = isinstance(first, list) and any(_has_pairs(bag) for bag in first)
     are_batches = are_bags or len(getattr(first, "shape", ())) == 2
-    if is_once and are_batches:
+    if are_batches and not isinstance(data, DataLoader) and rest is iter(data):
         raise TypeError(
             "fit reads batches several times, but an iterator gives them once; pass a list, a "
             "DataLoader or an object with __iter__, or give each batch to partial_fit"
         )
-    return itertools.chain(head, data) if is_once else data, are_batches
+    return data if are_batches else itertools.chain(head, rest), are_batches
 
 
 def as_documents(data: Any, name: str = "counts") -> Documents:

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -15,7 +14,7 @@ from torchbnp.files import PathLike
 from torchbnp.inference.checkpoint import EVERY, Checkpoint
 from torchbnp.inference.natural_elbo import NaturalELBO, defer, is_natural
 from torchbnp.inference.ranks import ALONE, Ranks
-from torchbnp.inference.topics import epochs, natural
+from torchbnp.inference.topics import natural
 from torchbnp.inference.topics.chain import require_room
 from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inference.topics.fit import Fit
@@ -26,40 +25,18 @@ from torchbnp.models.documents import (
     Documents,
     Lexicon,
     Words,
-    as_batches,
     as_documents,
     as_vocabulary,
 )
 from torchbnp.models.topic_base import TopicModule
 from torchbnp.models.topic_program import TopicProgram
-from torchbnp.ops.topics import LANES
+from torchbnp.models.topic_source import Source, agreed
 
 _DEFAULTS = Settings()
 _PRESSED = 0.9  # of the truncation
 _LEARNERS: WeakKeyDictionary[NaturalELBO, WeakKeyDictionary[nn.Module, natural.Learner]] = (
     WeakKeyDictionary()
 )
-
-
-@dataclass
-class _Batches:
-    """The user's batches, read again on each pass. New words extend the lexicon."""
-
-    source: Any
-    lexicon: Lexicon
-    vocabulary: Words | None
-    device: torch.device
-    dtype: torch.dtype = torch.float64
-    documents: int = 0
-
-    def __iter__(self) -> Iterator[Corpus]:
-        self.documents = 0
-        for batch in self.source:
-            found = as_documents(batch)
-            self.lexicon = self.lexicon.extended(found, self.vocabulary)
-            self.device = self.device if found.corpus.device.type == "cpu" else found.corpus.device
-            self.dtype, self.documents = found.dtype, self.documents + len(found.corpus)
-            yield self.lexicon.conform(found, drop_unknown=False).to(self.device)
 
 
 class TopicTraining(TopicModule):
@@ -100,50 +77,27 @@ class TopicTraining(TopicModule):
             raise ValueError(f"tolerance must be finite and non-negative, not {tolerance}")
         settings = Settings(as_count(max_sweeps, "max_sweeps"), tolerance)
         is_warm = warm_start and self._lexicon is not None
-        ranks, drawn = Ranks(process_group, self.device), as_seed(seed)
+        lexicon = self._require_fitted() if is_warm else Lexicon(0)
+        source = Source(counts, vocabulary, lexicon, self.device)
+        ranks = Ranks(process_group, self.device)
+        drawn = ranks.gather(as_seed(seed))[0]
         with torch.inference_mode():
-            with ranks.together():
-                counts, are_batches = as_batches(counts)
-                lexicon = self._require_fitted() if is_warm else Lexicon(0)
-                source = counts if are_batches else [counts]
-                batches = _Batches(source, lexicon, as_vocabulary(vocabulary), self.device)
-                parts, is_all = (
-                    epochs.sample(batches, epochs.SAMPLE, drawn)
-                    if are_batches
-                    else (list(batches), True)
-                )
-            ranks = replace(ranks, device=batches.device)
-            corpus = parts[0] if len(parts) == 1 else Corpus.join(parts)
-            corpus, batches.lexicon = _agreed(corpus, batches.lexicon, not is_warm, ranks)
-            del parts
-            drawn, *_ = ranks.gather(drawn)
-            shards = ranks.gather((batches.documents, is_all))
-            first = self._topics().widened(corpus.num_words) if is_warm else self._prior
-            identity: dict[str, Any] = {
-                "model": "HDPTopicModel",
-                "prior": tuple(self._prior),
-                "seed": seed,
-            }
-            identity |= {"documents": sum(size for size, _ in shards), "words": corpus.num_words}
-            is_all = all(whole for _, whole in shards)
-            if checkpoint is not None and is_all:
-                identity["data"] = float(ranks.sum(corpus.fingerprint())[0])
+            corpus, is_all, identity = source.load(ranks, drawn)
+            identity |= {"prior": tuple(self._prior), "seed": None if seed is None else drawn}
+            ranks = replace(ranks, device=source.device)
             fit = Fit(Checkpoint(checkpoint, identity, checkpoint_every, ranks), drawn)
+            first = self._topics().widened(corpus.num_words) if is_warm else self._prior
             try:
-                fit.run(corpus, None if is_all else batches, first, settings, progress)
+                fit.run(corpus, None if is_all else source, first, settings, progress)
             except KeyboardInterrupt:
                 if fit.topics is not None:
-                    self._adopt(fit, batches, len(corpus), "it was interrupted")
+                    self._adopt(fit, source, len(corpus), "it was interrupted")
                     fit.save(now=True)
                 raise
 
-        reason = f"ten sweeps gained less than {tolerance:g} nats a word, and no move gained"
-        self._adopt(
-            fit,
-            batches,
-            len(corpus),
-            reason if fit.converged else f"max_sweeps={max_sweeps} was reached",
-        )
+        settled = f"ten sweeps gained less than {tolerance:g} nats a word, and no move gained"
+        reason = settled if fit.converged else f"max_sweeps={max_sweeps} was reached"
+        self._adopt(fit, source, len(corpus), reason)
         if not self.converged:
             warnings.warn(f"the fit has not converged: {self.stop_reason}", stacklevel=2)
         elif len(self.ids) > max(1, _PRESSED * (self._prior.truncation or math.inf)):
@@ -254,39 +208,12 @@ class TopicTraining(TopicModule):
             require_room(corpus.to(self.device), len(self.ids))
             return corpus.to(self.device), lexicon
         corpus = corpus.to(self.device) if corpus.device.type == "cpu" else corpus
-        return _agreed(corpus, lexicon, True, ALONE)
+        return agreed(corpus, lexicon, True, ALONE)
 
-    def _adopt(self, fit: Fit, batches: _Batches, searched: int, reason: str) -> None:
+    def _adopt(self, fit: Fit, source: Source, searched: int, reason: str) -> None:
         assert fit.topics is not None
         score = fit.history[-1].score
-        self._write(Stream(fit.topics.heaviest_first(), score=score), batches.lexicon)
+        self._write(Stream(fit.topics.heaviest_first(), score=score), source.lexicon)
         self.history, self.converged = fit.history, fit.converged and fit.is_finished
-        self.dtype, self.stop_reason = batches.dtype, reason
+        self.dtype, self.stop_reason = source.dtype, reason
         self._searched, self._seed = searched, fit.seed
-
-
-def _agreed(corpus: Corpus, lexicon: Lexicon, is_new: bool, ranks: Ranks) -> tuple[Corpus, Lexicon]:
-    """A shard with its place among all, and the lexicon that they share.
-
-    An entry that is present was seen at least once, so if typical counts are below one, as tf-idf
-    weights and frequencies are, their geometric mean becomes a new model's unit.
-    """
-    logs = float(corpus.entries.counts.log().sum(dtype=torch.float64))
-    lexicons, sizes, entries, sums = zip(
-        *ranks.gather((lexicon, len(corpus), corpus.size, logs)), strict=True
-    )
-    if not sum(entries):
-        raise ValueError(f"counts has no words in any of its {sum(sizes):,} documents")
-    if len({each.vocabulary for each in lexicons}) > 1:
-        raise ValueError("the ranks have different vocabularies; pass the same one on each")
-    width = max(each.num_words for each in lexicons)
-    lexicon, corpus = (
-        replace(lexicon, num_words=width),
-        replace(corpus, num_words=width, first=sum(sizes[: ranks.rank])),
-    )
-    with ranks.together():
-        require_room(corpus, LANES)
-    if is_new and sum(sums) < 0:
-        lexicon = replace(lexicon, unit=float(f"{math.exp(sum(sums) / sum(entries)):.3g}"))
-        corpus = corpus.with_counts(corpus.entries.counts / lexicon.unit)
-    return corpus, lexicon

@@ -35,6 +35,8 @@ class Corpus:
 
     @staticmethod
     def join(parts: Sequence["Corpus"]) -> "Corpus":
+        if len(parts) == 1:
+            return parts[0]
         starts, words, counts = zip(*(part.entries for part in parts), strict=True)
         new = pad(torch.cat([each.diff() for each in starts]).cumsum(0), (1, 0))
         width = max(part.num_words for part in parts)
@@ -69,10 +71,13 @@ class Corpus:
         rest = self.entries.counts - held
         return self.with_counts(rest).keeping(rest > 0), self.with_counts(held).keeping(held > 0)
 
-    def fingerprint(self) -> Tensor:
-        """A float64 that other words would change, and that adds up over shards."""
-        words = torch.arange(self.num_words, device=self.device)
-        return self.frequencies() @ _uniform(_mix(words))
+    def fingerprint(self) -> float:
+        """A number that other counts would change, and that adds up over shards."""
+        sums = (
+            _uniform(_mix(b.entries.words.long())) @ b.entries.counts.double()
+            for b in self.blocks()
+        )
+        return sum(map(float, sums))
 
     def lengths(self) -> Tensor:
         """Each document's tokens; float64."""

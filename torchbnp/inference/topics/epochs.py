@@ -14,7 +14,7 @@ _MOST_EPOCHS = 10
 _SETTLED = 10  # times the tolerance: the share of the tokens that may still change topic
 
 
-def sample(batches: Iterable[Corpus], size: int, seed: int) -> tuple[list[Corpus], bool]:
+def sample(batches: Iterable[Corpus], size: float, seed: int) -> tuple[Corpus, bool]:
     """Documents drawn evenly, with at most about ``size`` entries; and whether they are all."""
     generator, chance, held = torch.Generator().manual_seed(seed), 1.0, 0
 
@@ -29,7 +29,7 @@ def sample(batches: Iterable[Corpus], size: int, seed: int) -> tuple[list[Corpus
         while held > size and sum(map(len, parts)) > 64:
             parts, chance = [thinned(Corpus.join(parts), 0.75)], 0.75 * chance
             held = parts[0].size
-    return parts, chance == 1
+    return Corpus.join(parts), chance == 1
 
 
 def epochs(

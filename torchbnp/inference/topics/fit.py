@@ -27,7 +27,6 @@ class Fit:
     topics: Topics | None = None
     history: list[Record] = field(default_factory=list)
     converged: bool = False
-    is_searched: bool = False
     is_finished: bool = False
 
     def run(
@@ -55,10 +54,11 @@ class Fit:
                 bar.update(record.sweep - bar.n)
                 self.save()
 
-            if not self.is_searched:
+            if not self.converged:
+                self.is_finished = False
                 search = Search(corpus, self.topics or first, settings, self.seed, ranks, report)
                 self.topics = search.run(earlier)
-                self.converged, self.is_searched = search.converged, True
+                self.converged = search.converged
             assert self.topics is not None
             if batches is not None and not self.is_finished:
                 for topics in epochs(self.topics, batches, settings.tolerance, ranks):

@@ -93,7 +93,7 @@ class Learner:
 
 def _searched(first: Topics | Prior, corpus: Corpus, total: int, size: int) -> tuple[Topics, int]:
     seed = as_seed(None)
-    corpus = Corpus.join(sample([corpus], size, seed)[0])
+    corpus = sample([corpus], size, seed)[0]
     share = len(corpus) / total
     if isinstance(first, Topics):
         first = replace(first, active=first.whole.scaled(share), past=None)
