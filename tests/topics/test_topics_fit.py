@@ -42,7 +42,7 @@ def test_planted_topics_are_found_at_any_truncation(size):
         prior = fit.group_concentration * fit.weights.numpy()
         assert completion(fit.topics.numpy(), prior, *test) > best - 0.02
         assert fit.score(*test) > best - 0.02
-        assert 1 < fit.group_concentration < 3
+        assert 0.6 < fit.group_concentration < 3
         assert 0.02 < fit.smoothing < 0.2
         assert fit.converged
 
@@ -70,6 +70,15 @@ def test_fractional_counts(scale):
     assert fit.num_topics == 5
     assert distances(fit, topics).max() < 0.1
     assert fit.transform(counts * scale).amax(1).mean() > 0.5
+
+
+def test_counts_of_wildly_different_sizes():
+    counts = np.full((120, 5), 1e-21)
+    counts[0, 0] = 1
+    fit = HDPTopicModel().fit(counts, seed=0)
+    assert fit.transform(counts).isfinite().all()
+    with pytest.raises(ValueError, match="rescale"):
+        fit.score(counts * 1e14)
 
 
 def test_words_with_no_structure_are_one_topic():

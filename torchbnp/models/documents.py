@@ -81,7 +81,12 @@ class Lexicon:
                 f"but the vocabulary has {self.num_words:,} words"
             )
         corpus = replace(corpus, num_words=self.num_words)
-        return corpus if self.unit == 1 else corpus.with_counts(corpus.entries.counts / self.unit)
+        if self.unit == 1:
+            return corpus
+        counts = corpus.entries.counts / self.unit
+        if (counts > _LARGEST_COUNT).any():
+            raise ValueError(f"the model was trained on counts near {self.unit:g}; rescale these")
+        return corpus.with_counts(counts)
 
     def _by_name(self, corpus: Corpus, names: Words, drop_unknown: bool) -> Corpus:
         places = {word: place for place, word in enumerate(self.vocabulary or ())}
@@ -255,6 +260,7 @@ def _check(documents: Documents, name: str) -> None:
     value, word = float(counts[entry]), int(words[entry])
     what = f"a negative count, {value:g}," if value < 0 else f"a count above {_LARGEST_COUNT:g}"
     what = {"nan": "a missing value (NaN)", "inf": "an infinite value"}.get(str(abs(value)), what)
+    advice = "; rescale the counts" if value > 0 else ""
     label = word if documents.columns is None else repr(documents.columns[word])
     document = int(torch.searchsorted(starts, entry, right=True)) - 1
-    raise ValueError(f"{name} has {what} in document {document}, word {label}")
+    raise ValueError(f"{name} has {what} in document {document}, word {label}{advice}")

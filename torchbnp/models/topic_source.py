@@ -76,12 +76,12 @@ class Source:
 def agreed(corpus: Corpus, lexicon: Lexicon, is_new: bool, ranks: Ranks) -> tuple[Corpus, Lexicon]:
     """A shard with its place among all, and the lexicon that they share.
 
-    An entry that is present was seen at least once, so if typical counts are below one, as tf-idf
-    weights and frequencies are, their geometric mean becomes a new model's unit.
+    An entry that is present was seen at least once, so if the mean count is below one, as for
+    tf-idf weights and frequencies, it becomes a new model's unit.
     """
-    log_sum = float(corpus.entries.counts.log().sum(dtype=torch.float64))
-    shards = ranks.gather((lexicon, len(corpus), corpus.size, log_sum))
-    lexicons, sizes, entries, log_sums = zip(*shards, strict=True)
+    mass = float(corpus.entries.counts.sum(dtype=torch.float64))
+    shards = ranks.gather((lexicon, len(corpus), corpus.size, mass))
+    lexicons, sizes, entries, masses = zip(*shards, strict=True)
     if not sum(entries):
         raise ValueError(f"counts has no words in any of its {sum(sizes):,} documents")
     if len({each.vocabulary for each in lexicons}) > 1:
@@ -90,8 +90,8 @@ def agreed(corpus: Corpus, lexicon: Lexicon, is_new: bool, ranks: Ranks) -> tupl
     corpus = replace(corpus, num_words=lexicon.num_words, first=sum(sizes[: ranks.rank]))
     with ranks.together():
         require_room(corpus, LANES)
-    if is_new and sum(log_sums) < 0:
+    if is_new and sum(masses) < sum(entries):
         # Rounded, so that it does not depend on the order of the sum.
-        unit = float(f"{math.exp(sum(log_sums) / sum(entries)):.3g}")
+        unit = float(f"{sum(masses) / sum(entries):.3g}")
         return corpus.with_counts(corpus.entries.counts / unit), replace(lexicon, unit=unit)
     return corpus, lexicon

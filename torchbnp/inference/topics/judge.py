@@ -20,7 +20,7 @@ from torchbnp.ops.topics import unfold
 _FRACTION, _LARGEST_FRACTION = 0.1, 0.25
 _FEW_TOKENS, _MOST_ENTRIES = 200, 2**17
 _LONGEST_STEP = 0.7
-_HELD_BACK = 2.0  # information, so that a few tokens move a concentration little
+_TRUST = 10.0  # the information that the tables' estimate of log β is given
 _LEAST_SMOOTHING = 1e-4
 
 
@@ -32,11 +32,16 @@ class Gain(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    """Each withheld entry's log-probability, and steps in ``log η`` and ``log β`` uphill."""
+    """Each withheld entry's log-probability; and their slopes and information in ``log (η, β)``."""
 
     logs: Tensor
-    smoothing_step: float
-    group_step: float
+    slopes: list[float]
+    information: list[float]
+
+    def step(self, which: int, pull: float, stiffness: float) -> float:
+        """Of Fisher scoring, with a penalty that has this slope and curvature."""
+        step = (self.slopes[which] + pull) / (self.information[which] + stiffness)
+        return min(max(step, -_LONGEST_STEP), _LONGEST_STEP)
 
 
 class _Block(NamedTuple):
@@ -75,7 +80,7 @@ class Judge:
         self.tokens = float(total(ranks, self._counts.sum(dtype=torch.float64)))
 
     def assess(self, chain: Chain) -> Assessment:
-        """Score the tokens, and find steps of Fisher scoring."""
+        """Score the tokens at the chain's state."""
         topics, num_words, logs = chain.topics, chain.corpus.num_words, []
         eta, beta = topics.smoothing, topics.group_concentration
         totals, sums = topics.sizes + num_words * eta, chain.lengths.new_zeros(2, 2)
@@ -85,36 +90,27 @@ class Judge:
             by_beta = (words * topics.document_prior).sum(1) / probabilities - beta
             slopes = torch.stack([by_eta, by_beta / (chain.lengths[documents] + beta)])
             sums += (torch.stack([slopes, slopes.square()]) * counts).sum(-1)
-        slopes, information = total(self.ranks, sums)
-        slopes[0] += 1 - eta  # η ~ Gamma(1, 1), for when no withheld word is new to its topic
-        steps = (slopes / (information + _HELD_BACK)).clamp(-_LONGEST_STEP, _LONGEST_STEP)
-        return Assessment(torch.cat(logs), *steps.tolist())
+        return Assessment(torch.cat(logs), *total(self.ranks, sums).tolist())
 
     def learn(self, chain: Chain, found: Assessment) -> Topics:
         """The topics, with a step of the smoothing and of the group concentration.
 
-        ``β`` takes Minka's (2000) fixed-point step from the tables. Expected counts are more even
-        than true ones, so that overstates it, and the withheld tokens have a veto. Past documents
-        vote for the present values.
+        ``η ~ Gamma(1, 1)`` climbs the withheld tokens' score. ``β`` takes Minka's (2000) step from
+        the tables. Expected counts are more even than true ones, so that overstates it, and the
+        tokens may pull it lower. Past documents vote for the present values.
         """
-        topics, beta = chain.topics, chain.topics.group_concentration
-        say = min(
-            1.0, float(topics.active.tables.sum() / topics.whole.tables.sum().clamp(min=1e-30))
-        )
+        topics, lengths = chain.topics, chain.lengths
+        eta, beta = topics.smoothing, topics.group_concentration
+        tables = float(topics.active.tables.sum())
+        say = (tables + 1) / (float(topics.whole.tables.sum()) + 1)
         if topics.prior.smoothing is None:
-            eta = topics.smoothing * math.exp(found.smoothing_step * say)
-            topics = replace(topics, smoothing=max(eta, _LEAST_SMOOTHING))
+            eta = max(eta * math.exp(say * found.step(0, 1 - eta, 2 + eta)), _LEAST_SMOOTHING)
         if topics.prior.group_concentration is None and len(topics) > 1:
-            if found.group_step < 0:
-                factor = math.exp(found.group_step)
-            else:
-                later = harmonic(
-                    chain.lengths.new_tensor(beta + 1), (chain.lengths - 1).clamp(min=0)
-                )
-                expected = total(self.ranks, (chain.lengths.clamp(max=1) + beta * later).sum())
-                factor = (float(topics.active.tables.sum()) + 1) / (float(expected) + 1)
-            topics = replace(topics, group_concentration=beta * factor**say)
-        return topics
+            later = harmonic(lengths.new_tensor(beta + 1), (lengths - 1).clamp(min=0))
+            expected = float(total(self.ranks, (lengths.clamp(max=1) + beta * later).sum()))
+            step = math.log((tables + 1) / (expected + 1))
+            beta *= math.exp(say * min(step, found.step(1, _TRUST * step, _TRUST)))
+        return replace(topics, smoothing=eta, group_concentration=beta)
 
     def score(self, logs: Tensor) -> float:
         """Nats a withheld token."""
