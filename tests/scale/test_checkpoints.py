@@ -67,6 +67,14 @@ def test_an_interrupt_saves_the_latest_step(records, tmp_path):
     assert DPMixture().fit(x, checkpoint=tmp_path / "fit.pt").history[:4] == model.history
 
 
+def test_a_fit_that_ran_out_of_steps_goes_on(tmp_path):
+    x, _ = planted([100, 80, 50], dim=2)
+    with pytest.warns(UserWarning, match="not converged"):
+        first = DPMixture().fit(x, checkpoint=tmp_path / "fit.pt", max_steps=2)
+    second = DPMixture().fit(x, checkpoint=tmp_path / "fit.pt")
+    assert (second.converged, second.history[:2]) == (True, first.history)
+
+
 def test_a_file_of_anything_else_is_refused_and_kept(tmp_path):
     x, path = planted([30, 30], dim=2)[0], tmp_path / "fit.pt"
     DPMixture().fit(x, checkpoint=path)

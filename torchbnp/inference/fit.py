@@ -126,6 +126,9 @@ class Fit:
             return None
         self._done = saved["done"]
         self._best = saved["best"] and Outcome.loaded(saved["best"], self.blank)
+        if self._best is not None and not self._best.converged and saved["latest"] is None:
+            unfinished, self._best, self._done = self._best, None, self._done - 1
+            return unfinished  # it ran out of steps, and now has more
         return saved["latest"] and Outcome.loaded(saved["latest"], self.blank)
 
 

@@ -38,11 +38,7 @@ class Program:
     marginalize: bool
 
     def __post_init__(self) -> None:
-        if plates := users_plates():
-            raise ValueError(
-                f"the mixture has its own plate of rows, so call it outside {plates[0]!r}; "
-                "for a minibatch, pass total= the number of rows in all"
-            )
+        refuse_other_plates()
 
     def model(self) -> Tensor | None:
         if is_natural() and self.rows is not None:
@@ -130,6 +126,14 @@ class Program:
 def users_plates() -> list[str]:
     """The enclosing vectorised plates, less those that Pyro's own inference adds."""
     return [f.name for f in get_plates() if f.dim is not None and f.name not in _PYROS_OWN_PLATES]
+
+
+def refuse_other_plates() -> None:
+    if plates := users_plates():
+        raise ValueError(
+            f"the model has its own plate, so call it outside {plates[0]!r}; "
+            "for a minibatch, pass total= the number of rows in all"
+        )
 
 
 def record_weights(name: str, log_weights: Tensor) -> None:

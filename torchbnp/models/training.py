@@ -103,6 +103,7 @@ class MixtureModel(MixtureQueries):
                 mixture.load_state(state)
             identity = {} if checkpoint is None else _identity(mixture, data, is_loader)
             identity |= {"model": self._saved_as, "seed": seed and int(seed), "moves": bool(moves)}
+            identity["tolerance"] = float(tolerance)
             kept = Checkpoint(checkpoint, identity, checkpoint_every, data.ranks)
             fit = Fit(mixture, data, settings, make_generator(own_seed, data.device), kept)
             try:
