@@ -1,26 +1,33 @@
 """Every public call on one row, on a usual number and on ten times that, beside a peer."""
 
 import argparse
+import copy
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
 import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.impute import IterativeImputer
 from sklearn.mixture import BayesianGaussianMixture
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal, Normal
 
 import torchbnp
 from benchmarks.harness import best_time, main, print_table
 from tests.planted import planted
 from torchbnp import DPMixture, GPRegression, HDPMixture, families
-from torchbnp.estimators import DPGaussianMixture, GPRegressor
+from torchbnp.estimators import DPGaussianMixture, GPRegressor, HDPTopics
+from torchbnp.nn import DensityHead, DPMixturePrior, StickBreaking
 
 BUDGET = 0.1  # seconds of repeats for each figure
 COMPONENTS, COLUMNS = 10, 8
@@ -42,6 +49,17 @@ def on_rows(method: Callable[..., Any], *tables: Any, **options: Any) -> Callabl
 
 def on_count(method: Callable[..., Any], **options: Any) -> Callable[[int], Work]:
     return lambda size: partial(method, size, **options)
+
+
+def streaming(model: Any, *tables: Any) -> Callable[[int], Work]:
+    """Each size has a copy of the model, and each call a batch that the copy has not seen."""
+
+    def of_size(size: int) -> Work:
+        own, starts = copy.deepcopy(model), range(0, tables[0].shape[0], size)[:300]
+        batches = cycle([[table[start : start + size] for table in tables] for start in starts])
+        return lambda: own.partial_fit(*next(batches))
+
+    return of_size
 
 
 def report(calls: Iterable[Call], sizes: tuple[int, ...], unit: str = "rows") -> None:
@@ -108,6 +126,11 @@ def mixtures(options: argparse.Namespace) -> None:
         yield Call("HDPMixture.adapt", on_rows(grouped.adapt, x, groups + 20))
 
     report(calls(), (1, 10_000, 100_000))
+    streams = [
+        Call("DPMixture.partial_fit", streaming(model, x[2000:])),
+        Call("HDPMixture.partial_fit", streaming(grouped, x[2000:], groups[2000:])),
+    ]
+    report(streams, (1, 1000, 10_000))
 
 
 def family_tables() -> dict[str, tuple[Any, Any]]:
@@ -123,6 +146,7 @@ def family_tables() -> dict[str, tuple[Any, Any]]:
     )
     return {
         "FixedGaussian": (families.FixedGaussian(), x),
+        "ShapedGaussian": (families.ShapedGaussian(), x),
         "VonMisesFisher": (families.VonMisesFisher(), x / np.linalg.norm(x, axis=1, keepdims=True)),
         "LinearRegression": (families.LinearRegression(), np.column_stack([inputs, targets])),
         "Poisson": (families.Poisson(), counts),
@@ -154,6 +178,53 @@ def each_family(options: argparse.Namespace) -> None:
         yield Call("conditional", on_rows(model.conditional, x, target=0))
 
     report(calls(), (1, 10_000, 100_000))
+
+
+def corpus(documents: int) -> sparse.csr_array:
+    """Documents of 100 tokens, from 20 topics over 2,000 words."""
+    rng = np.random.default_rng(0)
+    words = rng.dirichlet(np.full(2000, 0.02), 20)
+    shares = rng.dirichlet(np.full(20, 0.1), documents)
+    return sparse.csr_array(rng.multinomial(100, shares @ words).astype(float))
+
+
+def topic_pair(counts: sparse.csr_array) -> tuple[HDPTopics, LatentDirichletAllocation]:
+    ours = HDPTopics(random_state=0).fit(counts)
+    return ours, LatentDirichletAllocation(ours.n_components_, random_state=0).fit(counts)
+
+
+def topics(options: argparse.Namespace) -> None:
+    known, new = (counts := corpus(5500))[:500], counts[500:]
+    estimator, peer = topic_pair(known)
+    model, transforming = estimator.model_, on_rows(peer.transform, new)
+    calls = [
+        Call("HDPTopicModel.transform", on_rows(model.transform, new), transforming),
+        Call("HDPTopics.transform", on_rows(estimator.transform, new), transforming),
+        Call("HDPTopicModel.score", on_rows(model.score, new), on_rows(peer.score, new)),
+        Call("HDPTopicModel.top_documents", on_rows(model.top_documents, new)),
+    ]
+    report(calls, (1, 500, 5000), "documents")
+    learning = Call("HDPTopicModel.partial_fit", streaming(model, new), streaming(peer, new))
+    report([learning], (1, 100, 1000), "documents")
+
+
+def layers(options: argparse.Namespace) -> None:
+    z = torch.tensor(clusters(10_000)[0], dtype=torch.float32)
+    prior = DPMixturePrior(COLUMNS, moves_every=None, seed=0)
+    prior.update(z[:2000], moves=True)
+    sticks, head = StickBreaking(COLUMNS, 16), DensityHead(COLUMNS)
+    peer = MixtureSameFamily(
+        Categorical(prior.weights), MultivariateNormal(prior.means, prior.covariances)
+    )
+    calls = [
+        Call("DPMixturePrior.log_prob", on_rows(prior.log_prob, z), on_rows(peer.log_prob, z)),
+        Call("DPMixturePrior.sample", on_count(prior.sample), lambda n: partial(peer.sample, (n,))),
+        Call("DPMixturePrior.kl", on_rows(lambda z: prior.kl(Normal(z, 0.1)), z)),
+        Call("DPMixturePrior.update", on_rows(prior.update, z)),
+        Call("StickBreaking, with a draw", on_rows(lambda z: sticks(z).rsample(), z)),
+        Call("DensityHead, with log_prob", on_rows(lambda z: head(z).log_prob(z[:, :1]), z)),
+    ]
+    report(calls, (1, 1000, 10_000))
 
 
 def surface(rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -247,6 +318,10 @@ def files(options: argparse.Namespace) -> None:
         rows = planted([200] * COMPONENTS, columns)[0]
         return DPMixture().fit(rows, seed=0), their_mixture(rows)
 
+    def topic_models(documents: int) -> tuple[Any, Any]:
+        ours, theirs = topic_pair(corpus(documents))
+        return ours.model_, theirs
+
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
 
@@ -266,6 +341,7 @@ def files(options: argparse.Namespace) -> None:
 
         for name, make, sizes, unit in [
             ("DPMixture", mixture_pair, (1, 8, 80), "columns"),
+            ("HDPTopicModel", topic_models, (1, 50, 500), "documents"),
             ("GPRegression", gps, (1, 200, 2000), "training rows"),
         ]:
             report(calls(name, {size: make(size) for size in sizes}), sizes, unit)
@@ -275,5 +351,12 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     main(
         __doc__,
-        {"mixtures": mixtures, "families": each_family, "regression": regression, "files": files},
+        {
+            "mixtures": mixtures,
+            "families": each_family,
+            "topics": topics,
+            "layers": layers,
+            "regression": regression,
+            "files": files,
+        },
     )

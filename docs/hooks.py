@@ -12,6 +12,7 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+CRAMPED = re.compile(r"<m[io]>(∼|log|exp|det)</m[io]>")  # the converter leaves no space around
 OUTSIDE = re.compile(r"\]\((?:\.\./)+((?:examples|benchmarks|tests|torchbnp)/[\w/]+)\.py\)")
 
 
@@ -48,6 +49,8 @@ def on_page_content(page_html: str, **unused: Any) -> str:
     """Formulas become MathML, which a browser draws with no script and no network."""
 
     def drawn(match: re.Match[str]) -> str:
-        return convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+        latex = html.unescape(match[2]).replace(r"\sim", "∼")
+        markup = convert(latex, display="block" if match[1] == "div" else "inline")
+        return CRAMPED.sub(r'<mo lspace="0.2em" rspace="0.2em">\1</mo>', markup)
 
     return FORMULA.sub(drawn, page_html)
