@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -347,6 +349,18 @@ def files(options: argparse.Namespace) -> None:
             report(calls(name, {size: make(size) for size in sizes}), sizes, unit)
 
 
+def imports(options: argparse.Namespace) -> None:
+    """What each statement adds to ``import torch`` in a fresh process."""
+
+    def added(statement: str) -> float:
+        program = f"import time, torch; t = time.time(); {statement}; print(time.time() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", program]))
+
+    models = ("DPMixture", "HDPTopicModel", "GPRegression")
+    statements = ["import torchbnp", *(f"from torchbnp import {name}" for name in models)]
+    print_table(["statement", "ms"], ([f"`{s}`", milliseconds(added(s))] for s in statements))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     main(
@@ -358,5 +372,6 @@ if __name__ == "__main__":
             "layers": layers,
             "regression": regression,
             "files": files,
+            "imports": imports,
         },
     )

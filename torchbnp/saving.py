@@ -143,7 +143,7 @@ def _given_modules(model: Any, name: str) -> tuple[dict[str, Any], dict[str, str
         plans = {role: blueprint(module) for role, module in model._given.items()}
         stock = {role: plan for role, plan in plans.items() if plan is not None}
         return stock, {role: kind for role, kind in model._own.items() if role not in stock}
-    family = getattr(model, "family", None)
+    family = getattr(model._tracker if name == "DPMixturePrior" else model, "family", None)
     for part in family.modules() if isinstance(family, nn.Module) else ():
         if not type(part).__module__.startswith(("torchbnp.", "torch.")):
             return {}, {"family": type(family).__name__}

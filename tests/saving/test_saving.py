@@ -187,6 +187,15 @@ def test_a_family_or_subclass_of_ones_own_is_asked_for(path, mixture):
         torchbnp.load(path, family=Mine())
 
 
+def test_a_priors_own_family_is_asked_for(path):
+    class Mine(Gaussian): ...
+
+    torchbnp.save(torchbnp.nn.DPMixturePrior(2, Mine("diag")), path)
+    with pytest.raises(ValueError, match=r"family=\.\.\."):
+        torchbnp.load(path)
+    assert "diag" in repr(torchbnp.load(path, family=Mine()))
+
+
 def test_a_damaged_file_is_refused(path, mixture):
     torchbnp.save(mixture, path)
     whole = path.read_bytes()

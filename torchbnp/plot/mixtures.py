@@ -105,6 +105,8 @@ def density(
         level: The band's probability.
         ax: Where to draw.
     """
+    if not hasattr(model, "family"):
+        raise TypeError(f"density takes a DPMixture or HDPMixture, not a {type(model).__name__}")
     [place] = _numeric_columns(model, None if column is None else [column], 1)
     if points is None:
         centres, deviations = array(model.means[:, place]), array(model.variances[:, place]) ** 0.5

@@ -17,9 +17,10 @@ def history(model: Any, *, ax: Axes | None = None) -> Axes:
         model: A mixture; or a topic model, whose score on withheld words is drawn instead.
         ax: Where to draw.
     """
-    records = model.history
+    records = getattr(model, "history", None)
     if not records:
-        raise ValueError(f"this {type(model).__name__} has no history, which only fit records")
+        name = type(model).__name__
+        raise ValueError(f"this {name} has no history, which fit records for mixtures and topics")
     if hasattr(records[0], "elbo"):
         marks = [(step, record.elbo, record.action) for step, record in enumerate(records)]
         across, up = "steps and moves", "ELBO"
