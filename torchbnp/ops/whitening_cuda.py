@@ -23,7 +23,7 @@ def reduce(form: int, problem: Centred) -> Tensor:
             DIM=dim, ROWS=128, SIDE=16 if dim <= 16 else 32,
             # Three TF32 products carry 21 bits, and are still far faster than one in float32.
             PRECISION="tf32x3" if is_single else "ieee",
-            num_stages=3 if is_single else 2,  # within the 99 kB that smaller cards can share
+            num_stages=3 if is_single else 1,  # within the 99 kB that smaller cards can share
         )  # fmt: skip
     else:
         launch(
