@@ -160,7 +160,8 @@ class FamilyContract:
     def test_gaps_are_marginalised_and_imputed(self) -> None:
         """Hidden cells of the model's own draws have the mean that it gives them."""
         model = self.fitted()
-        draws = model.sample(_DRAWS, seed=0)
+        draws, labels = model.sample(_DRAWS, seed=0, labels=True)
+        draws = draws[labels >= 0]  # the prior's tails may have no variance
         hidden = draws.clone()
         hidden[:, 0] = torch.nan
         shift = model.predict_proba(draws) - model.predict_proba(hidden)

@@ -223,3 +223,16 @@ def test_the_default_suits_many_columns(correlation, is_unit, kind):
     model = DPMixture().fit(x, seed=0)
     assert type(model.family).__name__ == kind
     assert adjusted_rand_score(labels, model.predict(x)) > 0.99
+
+
+def test_copied_columns_do_not_count_as_many():
+    x, labels = planted([200, 200], 4)
+    model = DPMixture().fit(np.tile(x, 17), seed=0)
+    assert adjusted_rand_score(labels, model.predict(np.tile(x, 17))) == 1
+
+
+def test_an_array_holds_labels_that_are_numbers_and_a_tensor_their_codes():
+    table = pd.DataFrame({"grade": pd.Categorical([1, 2, 2, 3, 3, 3]), "x": np.arange(6.0)})
+    model = DPMixture().fit(table, seed=0)
+    for rows in (table.to_numpy(), torch.tensor(table.to_numpy(float) - [1, 0])):
+        torch.testing.assert_close(model.log_prob(rows), model.log_prob(table))

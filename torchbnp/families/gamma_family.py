@@ -38,10 +38,6 @@ class GammaFamily(ExponentialFamily):
     def emission(self, rate: Tensor) -> Distribution:
         """The law of each cell, given its ``λ``."""
 
-    @abstractmethod
-    def predictive(self, shape: Tensor, rate: Tensor) -> Distribution:
-        """The law of each cell when ``λ ~ Gamma(shape, rate)``."""
-
     def width(self, dim: int) -> int:
         return 2 * dim + 1
 
@@ -82,9 +78,19 @@ class GammaFamily(ExponentialFamily):
         return (self.shape.log() - self.shape).sum()
 
     def log_predictive(self, posterior: LogGamma, x: Tensor) -> Tensor:
-        law = self.predictive(posterior.concentration, posterior.rate)
-        chunks = self.chunks(x, posterior.rate.numel())
-        return torch.cat([_log_density(law, x[:, None], seen[:, None]) for x, seen in chunks])
+        parts = []
+        for cells in self.chunks(x, posterior.rate.numel()):
+            events, exposure = self.features(*cells)[:, None].chunk(2, -1)
+            found = self.log_marginals(posterior, events, exposure).sum(-1)
+            parts.append(found + self.log_base_measure(*cells)[:, None])
+        return torch.cat(parts)
+
+    @staticmethod
+    def log_marginals(posterior: LogGamma, events: Tensor, exposure: Tensor) -> Tensor:
+        """``log E λ^events exp(−λ exposure)``, for each cell."""
+        shape, rate = posterior.concentration, posterior.rate
+        powers = shape * (exposure / rate).log1p() + events * (rate + exposure).log()
+        return (shape + events).lgamma() - shape.lgamma() - powers
 
     def sample_predictive(
         self, posterior: LogGamma, labels: Tensor, generator: torch.Generator

@@ -31,6 +31,8 @@ _SAVED: dict[str, type[Family]] = {**_NAMED, "fixed_gaussian": FixedGaussian}
 
 def named_family(name: Any) -> Family:
     """A built-in family with its default settings."""
+    if isinstance(name, type):
+        raise TypeError(f"the family must be an instance: pass {name.__name__}(), not the class")
     if name in get_args(Kind):
         return Gaussian(name)
     if not isinstance(name, str) or name not in _NAMED:

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, NegativeBinomial
+from torch.distributions import Distribution
 from torch.nn.functional import embedding_bag, pad
 
 from torchbnp.distributions.log_gamma import LogGamma
@@ -29,18 +29,15 @@ class Poisson(GammaFamily):
     def emission(self, rate: Tensor) -> Distribution:
         return torch.distributions.Poisson(rate, validate_args=False)
 
-    def predictive(self, shape: Tensor, rate: Tensor) -> Distribution:
-        return NegativeBinomial(shape, logits=-rate.log(), validate_args=False)
-
     def log_predictive(self, posterior: LogGamma, x: Tensor) -> Tensor:
         """Where the rows far outnumber the counts that occur, each count's terms are looked up."""
         size = int(x.detach().nan_to_num().max()) + 1
         fits = size <= min(len(x) // 4, rows_per_chunk(posterior.rate.numel(), x.device))
         if not fits or x.requires_grad:
             return super().log_predictive(posterior, x)
-        law = self.predictive(posterior.concentration.T, posterior.rate.T)
-        table = law.log_prob(torch.arange(size).to(posterior.rate)[:, None, None])
-        table = pad(table, (0, 0, 0, 0, 0, 1)).flatten(0, 1).contiguous()  # a gap adds nothing
+        counts = torch.arange(size).to(posterior.rate)[:, None, None]
+        table = self.log_marginals(posterior, counts, counts.new_ones(())) - (counts + 1).lgamma()
+        table = pad(table.mT, (0, 0, 0, 0, 0, 1)).flatten(0, 1).contiguous()  # a gap adds nothing
         columns = torch.arange(x.shape[1], device=x.device)
         return embedding_bag(x.nan_to_num(size).long() * len(columns) + columns, table, mode="sum")
 

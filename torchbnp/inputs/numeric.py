@@ -31,6 +31,9 @@ def as_array(data: Any, name: str) -> np.ndarray | Tensor:
         array = np.asanyarray(data)
     except ValueError as error:
         raise ValueError(f"the rows of {name} differ in length") from error
+    if array.ndim == 0 and array.dtype.kind in "OUS":
+        kinds = "a tensor, array, list, or data frame that is in memory"
+        raise TypeError(f"{name} must be {kinds}, not a {type(data).__name__}")
     return np.array(data, dtype=object) if array.dtype.kind in "US" else array
 
 

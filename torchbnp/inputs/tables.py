@@ -64,7 +64,7 @@ def read_table(data: Any, name: str = "x", schema: Schema | None = None) -> Read
     """As :func:`as_table`, for data that may have gaps and columns of categories.
 
     Without a ``schema``, text and categorical columns get codes. With one, the data must have its
-    columns, and labels get its codes; an array of numbers is taken to hold codes already.
+    columns, and labels get its codes; a tensor is taken to hold codes already.
     """
     values, found, has_gaps = _read(data, name, schema and schema.width, schema, allow_nan=True)
     return Reading(values, schema or found, has_gaps)
@@ -128,9 +128,21 @@ def _read(
             schema = expected = _describe(schema, parts, titles)
         codes = map(expected.labels.get, range(len(parts)))
         data = np.column_stack(list(map(_column_values, parts, titles, codes)))
+    elif isinstance(data, np.ndarray) and expected is not None and expected.labels:
+        data = _with_numeric_labels(data, name, expected)
     values = as_floats(data, name)
     values = values if values.ndim == 2 else values[:, None]
     return Reading(values, schema, _check_cells(values.detach(), name, schema, allow_nan))
+
+
+def _with_numeric_labels(array: np.ndarray, name: str, schema: Schema) -> np.ndarray:
+    """An array of numbers holds a column's labels if those are numbers, and else its codes."""
+    array = np.array(float_array(array, name)).reshape(len(array), -1)
+    for position, labels in schema.labels.items():
+        if not any(isinstance(label, str) for label in labels):
+            title = f"column {schema.key(position)!r} of {name}"
+            array[:, position] = encode(array[:, position].tolist(), labels, title)
+    return array
 
 
 def _check_shape(shape: tuple[int, ...], name: str, width: int | None) -> None:

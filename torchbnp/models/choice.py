@@ -20,7 +20,8 @@ from torchbnp.inference.kmeans import kmeans
 from torchbnp.inference.rows import make_generator
 from torchbnp.inputs import Schema
 
-_MOST_FULL_COLUMNS, _MOST_SHAPED_COLUMNS = 64, 2048
+_MOST_FULL_COLUMNS, _MOST_COPIED_COLUMNS, _MOST_SHAPED_COLUMNS = 64, 256, 2048
+_NEGLIGIBLE = 1e-6  # the variance of a direction, in standard units
 _MOST_GAPPY = 0.02  # the share of rows with gaps beyond which a shape is too slow
 _ROWS, _CENTRES, _LLOYD_STEPS = 4096, 64, 5
 _CLEAR_GAIN = 0.3  # nats a row
@@ -43,11 +44,20 @@ def family_for(x: Tensor, schema: Schema, has_gaps: bool) -> Family:
 def _wide_family(x: Tensor, has_gaps: bool) -> Family:
     """A full covariance would cost too much, in time and in evidence."""
     sample = x[sample_index(x, _ROWS)]
+    if x.shape[1] <= _MOST_COPIED_COLUMNS and _is_narrow(sample):
+        return Gaussian("full")
     gappy = float(sample.isnan().any(1).double().mean())
     if x.shape[1] <= _MOST_SHAPED_COLUMNS and gappy <= _MOST_GAPPY and _has_shape(sample):
         return ShapedGaussian()
     is_unit = gappy < 1 and first_off_sphere(x, has_gaps) is None
     return VonMisesFisher() if is_unit else Gaussian("diag")
+
+
+def _is_narrow(x: Tensor) -> bool:
+    """Whether all but a few columns are constant or follow from the others, in many rows."""
+    z = column_units(x, None).standardize(x)[~x.isnan().any(1)].nan_to_num(0, 0, 0)
+    rank = int((torch.linalg.eigvalsh(z.T @ z) > _NEGLIGIBLE * len(z)).sum())
+    return 0 < rank <= _MOST_FULL_COLUMNS and len(z) >= 4 * x.shape[1]
 
 
 def _has_shape(x: Tensor) -> bool:

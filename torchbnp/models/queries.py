@@ -42,6 +42,8 @@ class MixtureQueries(MixtureResults):
         """
         schema, predictive = self._require_fitted(), self._predictive()
         at = schema.position(self._regression_target() if target is None else target)
+        if schema.width == 1:
+            raise ValueError("the data has one column, so nothing is given; use log_prob")
         given = self._without(x, at, schema)
         rows = Rows(given, groups=self._places(groups, len(given)))
         values, variances, probabilities = predictive.impute(rows.detach())
