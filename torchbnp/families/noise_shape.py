@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 _NEIGHBOURS, _CANDIDATES = 6, 4096
-_ROUNDS = 3
+_ROUNDS = 2
 _MARGIN = 1.25  # over the largest eigenvalue that chance would give
 _NOT_NORMAL = 0.003  # squared Wasserstein distance from a normal law, beyond that of chance
 _LEAST = 1e-4  # of the mean variance

@@ -21,6 +21,8 @@ from torchbnp.memory import require_memory
 from torchbnp.ops.gaps import conditionals
 
 _SHAPE_ROWS = 8192
+_BLUR, _BLURRED_ROWS = 2.0, 32  # a whitened variance, and the rows a column from which all is added
+_EMPTY = 0.01  # the variance of a whitened direction
 
 
 class ShapedGaussian(QuadraticFamily):
@@ -28,6 +30,9 @@ class ShapedGaussian(QuadraticFamily):
 
     ``S`` comes from the rows' offsets from their neighbours, once, when training starts. A complete
     row costs ``D² + K D``, where a full covariance costs ``K D²``; one with gaps costs that too.
+
+    No cluster has quite that shape, and on many rows even a slight excess along one direction pays
+    for a split. So the search sees the rows blurred, by up to twice the noise's variance.
     """
 
     root: Tensor  # the Cholesky factor of S, in standard units
@@ -63,7 +68,10 @@ class ShapedGaussian(QuadraticFamily):
             pooled = self.one_gaussian(x[index], torch.ones_like(z[:, :1]))
             z = conditionals(z, pooled.means, pooled.precisions)[0][0]
         root, inner = torch.linalg.cholesky(noise_shape(z)[0]), self.spherical
-        inner.prepare(z @ invert_tril(root).T, None if weights is None else weights[index])
+        whitened = z @ invert_tril(root).T
+        inner.prepare(whitened, None if weights is None else weights[index])
+        blur = _BLUR * min(1, len(x) / (_BLURRED_ROWS * x.shape[1])) + _padding(whitened)
+        inner.coarse_rounding = inner.coarse_rounding + blur / inner.scale.square()
         # The inner units are folded into ours, so that whitened rows are in its standard units.
         self.origin = self.origin + self.scale * (root @ inner.origin)
         self.root = root * inner.scale
@@ -187,3 +195,17 @@ class ShapedGaussian(QuadraticFamily):
             full.whitener = posterior.whitener * self.whitener
             posterior.full_student = Student(full, Layout("full", dim), self.units)
         return posterior.full_student
+
+
+def _padding(whitened: Tensor) -> Tensor:
+    """The variance for each column that would make empty directions as wide as the narrowest other.
+
+    Constant and copied columns leave such directions. Without it they would make every component
+    seem narrow, and the search would cut it up along the rest.
+    """
+    (rows, dim), centred = whitened.shape, whitened - whitened.mean(0)
+    values = torch.linalg.eigvalsh(centred.T @ centred / rows)
+    is_empty = values < _EMPTY
+    if rows < 2 * (~is_empty).sum() or is_empty.all():
+        return values.new_zeros(())
+    return values[~is_empty][0] * is_empty.sum() / dim

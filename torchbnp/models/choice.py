@@ -20,11 +20,9 @@ from torchbnp.inference.kmeans import kmeans
 from torchbnp.inference.rows import make_generator
 from torchbnp.inputs import Schema
 
-_MOST_FULL_COLUMNS, _MOST_COPIED_COLUMNS, _MOST_SHAPED_COLUMNS = 64, 256, 2048
-_NEGLIGIBLE = 1e-6  # the variance of a direction, in standard units
+_MOST_FULL_COLUMNS, _MOST_SHAPED_COLUMNS = 64, 2048
 _MOST_GAPPY = 0.02  # the share of rows with gaps beyond which a shape is too slow
-_ROWS, _CENTRES, _LLOYD_STEPS = 4096, 64, 5
-_CLEAR_GAIN = 0.3  # nats a row
+_ROWS, _CENTRES, _LLOYD_STEPS = 4096, (4, 16, 64), 5
 
 
 def family_for(x: Tensor, schema: Schema, has_gaps: bool) -> Family:
@@ -44,20 +42,11 @@ def family_for(x: Tensor, schema: Schema, has_gaps: bool) -> Family:
 def _wide_family(x: Tensor, has_gaps: bool) -> Family:
     """A full covariance would cost too much, in time and in evidence."""
     sample = x[sample_index(x, _ROWS)]
-    if x.shape[1] <= _MOST_COPIED_COLUMNS and _is_narrow(sample):
-        return Gaussian("full")
     gappy = float(sample.isnan().any(1).double().mean())
     if x.shape[1] <= _MOST_SHAPED_COLUMNS and gappy <= _MOST_GAPPY and _has_shape(sample):
         return ShapedGaussian()
     is_unit = gappy < 1 and first_off_sphere(x, has_gaps) is None
     return VonMisesFisher() if is_unit else Gaussian("diag")
-
-
-def _is_narrow(x: Tensor) -> bool:
-    """Whether all but a few columns are constant or follow from the others, in many rows."""
-    z = column_units(x, None).standardize(x)[~x.isnan().any(1)].nan_to_num(0, 0, 0)
-    rank = int((torch.linalg.eigvalsh(z.T @ z) > _NEGLIGIBLE * len(z)).sum())
-    return 0 < rank <= _MOST_FULL_COLUMNS and len(z) >= 4 * x.shape[1]
 
 
 def _has_shape(x: Tensor) -> bool:
@@ -72,15 +61,18 @@ def _has_shape(x: Tensor) -> bool:
     if not is_correlated:
         return False
     plain, shaped = (_code_length(z, matrix) for matrix in (shape.diagonal().diag(), shape))
-    return plain - shaped > _CLEAR_GAIN
+    return shaped < plain
 
 
 def _code_length(z: Tensor, covariance: Tensor) -> float:
-    """Nats a row, up to a constant, under k-means clusters with a multiple of ``covariance``."""
-    root = torch.linalg.cholesky(covariance)
-    points, count = z @ invert_tril(root).T, max(1, min(_CENTRES, len(z) // 16))
-    weights, generator = torch.ones_like(z[None, :, 0]), make_generator(0, z.device)
-    members = kmeans(points[None], weights, (count,), _LLOYD_STEPS, generator)[0]
-    centres = members.T @ points / members.sum(0).clamp(min=1)[:, None]
-    variance = (points - members @ centres).square().mean()
-    return float(z.shape[1] / 2 * variance.log() + root.diagonal().log().sum())
+    """Nats a new row, up to a constant, under the best k-means clusters of that shape."""
+    (rows, dim), root = z.shape, torch.linalg.cholesky(covariance)
+    points, generator = z @ invert_tril(root).T, make_generator(0, z.device)
+    lengths = []
+    for count in {max(1, min(count, rows // 16)) for count in _CENTRES}:
+        members = kmeans(points[None], z.new_ones(1, rows), (count,), _LLOYD_STEPS, generator)[0]
+        sizes = members.sum(0)
+        centres = members.T @ points / sizes.clamp(min=1)[:, None]
+        variance = (points - members @ centres).square().mean() * (rows + count) / (rows - count)
+        lengths.append(float(dim / 2 * variance.log() + torch.special.entr(sizes / rows).sum()))
+    return min(lengths) + float(root.diagonal().log().sum())
