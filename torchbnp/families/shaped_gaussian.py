@@ -70,7 +70,7 @@ class ShapedGaussian(QuadraticFamily):
         root, inner = torch.linalg.cholesky(noise_shape(z)[0]), self.spherical
         whitened = z @ invert_tril(root).T
         inner.prepare(whitened, None if weights is None else weights[index])
-        blur = _BLUR * min(1, len(x) / (_BLURRED_ROWS * x.shape[1])) + _padding(whitened)
+        blur = _BLUR * min(1, len(x) / (_BLURRED_ROWS * x.shape[1])) ** 2 + _padding(whitened)
         inner.coarse_rounding = inner.coarse_rounding + blur / inner.scale.square()
         # The inner units are folded into ours, so that whitened rows are in its standard units.
         self.origin = self.origin + self.scale * (root @ inner.origin)
