@@ -41,6 +41,7 @@ for model, data, method in [
     torchbnp.save(model.fit(*data, seed=0), "model.pt")
     assert getattr(torchbnp.load("model.pt"), method)(data[0]).isfinite().all()
 assert settings() == before
+assert "torch._dynamo" not in sys.modules  # it takes seconds, and sets an environment variable
 """
 
 

@@ -124,15 +124,14 @@ def _pull_back_blocks(
                 rows[side].map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
                 for side in (down, across)
             )
-            block = a.covariance(b)
-        if not block.requires_grad:
+            # Passing the weights to autograd instead would import SymPy, to compare shapes.
+            weighted = (a.covariance(b) * weights[down, across]).sum()
+        if not weighted.requires_grad:
             break
         inputs = a.tensors + b.tensors + parameters
         totals = grads[down].tensors + grads[across].tensors + parameter_grads
         wanted = [pair for pair in zip(inputs, totals, strict=True) if pair[0].requires_grad]
-        found = torch.autograd.grad(
-            block, [tensor for tensor, _ in wanted], weights[down, across], allow_unused=True
-        )
+        found = torch.autograd.grad(weighted, [tensor for tensor, _ in wanted], allow_unused=True)
         for (_, total), grad in zip(wanted, found, strict=True):
             if grad is not None:
                 total.add_(grad, alpha=1 if down == across else 2)

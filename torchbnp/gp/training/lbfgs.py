@@ -1,5 +1,6 @@
 """L-BFGS on an :class:`Objective`: preconditioned, and backing off from trial steps that fail."""
 
+import inspect
 import math
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ class _Trial(NamedTuple):
     gradient: Tensor
 
 
+class _LBFGS(torch.optim.LBFGS):
+    """Torch's, less the guard against compiling, which takes a second to import the compiler."""
+
+    add_param_group = inspect.unwrap(torch.optim.LBFGS.add_param_group)
+
+
 class _Run:
     """Torch's L-BFGS over an ``offset`` from ``start``, along the curvature's own axes."""
 
@@ -80,7 +87,7 @@ class _Run:
         self.shrink = max(1.0, float((self.units * slopes).abs().sum()))
         self.offset = torch.zeros_like(start.point, requires_grad=True)
         self.trials: list[tuple[Tensor, _Trial | None]] = []
-        self.optimizer = torch.optim.LBFGS(
+        self.optimizer = _LBFGS(
             [self.offset], max_iter=1, max_eval=10, line_search_fn="strong_wolfe",
             tolerance_grad=0.0, tolerance_change=1e-12 / self.shrink**2,
         )  # fmt: skip
