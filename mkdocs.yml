@@ -52,6 +52,10 @@ nav:
   - choosing.md
   - Mixtures:
       - mixtures.md
+      - hdp-mixtures.md
+      - families.md
+      - missing-data.md
+      - writing-a-family.md
       - mixtures-pyro.md
       - mixtures-method.md
   - Gaussian processes:
@@ -70,8 +74,11 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/mixtures.md
+      - benchmarks/hdp-mixtures.md
+      - benchmarks/families.md
       - benchmarks/gp.md
       - benchmarks/processes.md
+      - benchmarks/calls.md
   - API reference:
       - api/mixtures.md
       - api/families.md

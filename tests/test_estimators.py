@@ -81,6 +81,7 @@ def test_a_finite_mixture_has_scikit_learns_weights():
     assert ours.weight_concentration_prior_ == 50
 
 
+@pytest.mark.filterwarnings("ignore:X .* feature names")  # the checks mix frames and arrays
 def test_topics_name_their_columns():
     check_set_output_transform_pandas("HDPTopics", HDPTopics())
     check_transformer_get_feature_names_out("HDPTopics", HDPTopics())

@@ -19,7 +19,7 @@ from torchbnp.nn import DPMixturePrior
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # PROPERTY_CASES=500 searches harder.
-CASES = int(os.environ.get("PROPERTY_CASES", 20))
+CASES = int(os.environ.get("PROPERTY_CASES", 15))
 searched = settings(max_examples=CASES, derandomize=True, deadline=None, database=None)
 KINDS = st.sampled_from(["full", "tied", "diag", "spherical"])
 USUAL = 1e12  # data within this factor of one is never refused

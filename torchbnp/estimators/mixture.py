@@ -171,7 +171,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
     @property
     def weight_concentration_prior_(self) -> float:
         """The learned or given concentration."""
-        return self._fitted.concentration / self._fitted.allocation.least
+        return self._fitted.concentration
 
     @property
     def converged_(self) -> bool:
@@ -215,9 +215,8 @@ class DPGaussianMixture(DensityMixin, Adapter):
         if kind == "dirichlet_process":
             model = DPMixture(family, truncation=limit, concentration=given, discount=self.discount)
         elif kind == "dirichlet_distribution" and limit is not None:
-            total = None if given is None else given * limit
             model = DPMixture(
-                family, num_components=limit, concentration=total, discount=self.discount
+                family, num_components=limit, concentration=given, discount=self.discount
             )
         else:
             raise ValueError(
