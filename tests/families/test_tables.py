@@ -236,3 +236,8 @@ def test_an_array_holds_labels_that_are_numbers_and_a_tensor_their_codes():
     model = DPMixture().fit(table, seed=0)
     for rows in (table.to_numpy(), torch.tensor(table.to_numpy(float) - [1, 0])):
         torch.testing.assert_close(model.log_prob(rows), model.log_prob(table))
+
+
+def test_a_file_read_with_the_wrong_separator_is_named():
+    with pytest.raises(TypeError, match="separator ';'"):
+        DPMixture().fit(pd.read_csv(io.StringIO("mass;sex\n3,5;f\n4,5;f\n")))

@@ -60,6 +60,9 @@ def doubt(cells: Sequence[Any], name: str) -> str | None:
     counts = {cell: n for cell, n in Counter(cells).items() if as_label(cell) is not None}
     rows, some = sum(counts.values()), list(counts)[:_SAMPLE_LABELS]
     way_out = "if these are categories, cast the column to a categorical dtype"
+    for separator in (";", "\t"):
+        if repr(separator)[1:-1] in name and all(separator in str(cell) for cell in some):
+            return f"{name} holds several fields; read the file with the separator {separator!r}"
     for what, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
         alike = dict.fromkeys(cell for cell in some if pattern.fullmatch(str(cell)))
         if not alike or (2 * len(alike) < len(some) and 2 * sum(map(counts.get, alike)) < rows):  # type: ignore[arg-type]
