@@ -2,6 +2,7 @@
 
 import datetime as dt
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -241,3 +242,11 @@ def test_an_array_holds_labels_that_are_numbers_and_a_tensor_their_codes():
 def test_a_file_read_with_the_wrong_separator_is_named():
     with pytest.raises(TypeError, match="separator ';'"):
         DPMixture().fit(pd.read_csv(io.StringIO("mass;sex\n3,5;f\n4,5;f\n")))
+
+
+def test_format_1_with_every_family_still_opens():
+    saved = torch.load(Path(__file__).with_name("format-1.pt"), weights_only=True)
+    model = DPMixture()
+    model.load_state_dict(saved["state"])
+    assert model.categories == {"b": (False, True), "c": ("blue", "red")}
+    torch.testing.assert_close(model.log_prob(saved["x"]), saved["log_prob"])
