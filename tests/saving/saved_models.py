@@ -110,6 +110,11 @@ MODELS = {
         lambda model: (model.log_prob(X, GROUPS), model.group_weights),
         lambda model: model.fit(X[8:] + 0.5, GROUPS[8:], seed=0, warm_start=True),
     ),
+    "DPMixture-shaped": Case(
+        lambda: DPMixture("shaped").fit(X, seed=0),
+        lambda model: (model.log_prob(X), model.means),
+        lambda model: model.fit(X[8:], seed=0, warm_start=True),
+    ),
     "DPMixture-stream": Case(
         lambda: DPMixture("tied").partial_fit(X[:30], seed=0),
         lambda model: (model.log_prob(X), model.component_ids),

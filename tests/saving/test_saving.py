@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +55,19 @@ def test_a_loaded_model_predicts_and_trains_as_the_saved_one(name, path, device)
         torch.manual_seed(0)
         case.train(each)
     torch.testing.assert_close(results(case, loaded), results(case, model))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_format_1_still_opens(name):
+    """Never regenerate these files: they stand for the models that users have saved."""
+    folder = Path(__file__).with_name("format-1")
+    expected = torch.load(folder / "expected.pt", weights_only=True)[name]
+    model = torchbnp.load(folder / f"{name}.pt")
+    # A topic model's proportions come from an iteration, which may stop sooner or later.
+    tolerance = 1e-2 if name == "HDPTopicModel" else 1e-5
+    torch.testing.assert_close(results(MODELS[name], model), expected, rtol=1e-5, atol=tolerance)
+    MODELS[name].train(model)
+    assert all(result.isfinite().all() for result in results(MODELS[name], model))
 
 
 def test_settings_outlast_a_new_fit(path):
