@@ -15,7 +15,7 @@ from tests.planted import planted, planted_groups, separated_centres
 from torchbnp import DPMixture, HDPMixture
 from torchbnp.inference import ranks
 
-CAP, FILE_ROWS, FILE_COLUMNS, FILE_CLUSTERS = 10**9, 16_000_000, 64, 5
+CAP, FILE_ROWS, FILE_COLUMNS, FILE_CLUSTERS = 10**9, 8_000_000, 128, 5
 # Columns, rows in each of the 20 clusters, and rows in a batch.
 STREAMS = [(2, 100, 10), (2, 2000, 500), (8, 1000, 250), (32, 1000, 1000), (8, 20_000, 30_000)]
 

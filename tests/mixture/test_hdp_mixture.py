@@ -2,6 +2,7 @@
 
 import datetime
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -138,6 +139,21 @@ def test_labels_of_another_kind_do_not_pass_for_new_groups(small):
         model.predict(x, np.stack([groups, groups], 1))
 
 
+def test_a_columns_name_is_not_taken_for_one_label(nested):
+    x, frame, _ = nested
+    with pytest.raises(TypeError, match="not a column's name"):
+        HDPMixture().fit(frame.assign(x=x), "patient")
+
+
+def test_format_1_still_opens():
+    saved = torch.load(Path(__file__).with_name("hdp-format-1.pt"), weights_only=True)
+    model = HDPMixture()
+    model.load_state_dict(saved["state"])
+    torch.testing.assert_close(model.log_prob(saved["x"], saved["groups"]), saved["log_prob"])
+    assert model.partial_fit(saved["x"], saved["groups"]).num_components == 3
+    assert model.stop_reason == "partial_fit has seen 120 rows"
+
+
 def test_given_concentrations_are_kept_and_checked(nested):
     x, frame, _ = nested
     assert HDPMixture(concentration=2, group_concentration=3).fit(x, frame).concentrations == (
@@ -223,11 +239,12 @@ def test_black_box_gradients_train_the_same_state(nested):
     assert model.elbo(moved, frame) > before + 80
 
 
-def test_pyro_draws_rows_for_given_groups(nested):
+@pytest.mark.parametrize("parallel", [False, True])
+def test_pyro_draws_rows_for_given_groups(nested, parallel):
     _, frame, model = nested
     sites = ["hdp.x", "hdp.group_weights"]
     predictive = pyro.infer.Predictive(
-        model.model, guide=model.guide, num_samples=20, return_sites=sites
+        model.model, guide=model.guide, num_samples=20, return_sites=sites, parallel=parallel
     )
     draws = predictive(groups=frame)
     assert draws["hdp.group_weights"].shape[-2:] == (8, 3)

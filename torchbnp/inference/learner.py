@@ -11,7 +11,7 @@ from torchbnp.inference.moves import Moves
 from torchbnp.inference.renewal import first_search
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Components, Search, Settings
-from torchbnp.inference.stochastic import step_size
+from torchbnp.inference.stochastic import default_step
 from torchbnp.inference.sweep import step, summarize
 
 _REMEMBERED_CELLS = 2**24  # of recent batches, on which moves are judged
@@ -54,8 +54,12 @@ class Learner:
         mixture, batch, components, posterior, target = update
         size = self.step_size(self.steps) if callable(self.step_size) else self.step_size
         if size is None:
-            size = step_size(self.steps, len(batch.rows) / batch.total)
-        table = target if size == 1 else components.table.lerp(target, check_step_size(size))
+            count = len(batch.rows)
+            table = default_step(
+                mixture, components.table, target, self.steps, count, count / batch.total
+            )
+        else:
+            table = components.table.lerp(target, check_step_size(size))
         components = components._replace(table=table)
         mixture.learn_prior(posterior)
         self.steps += 1

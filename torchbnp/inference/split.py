@@ -15,6 +15,7 @@ from torchbnp.ops.dispatch import rows_per_chunk
 _SAMPLE_ROWS, _SAMPLE_CELLS_PER_STATISTIC = 512, 8
 _LEAST_GAIN = 1.0  # nats; of many components, some gain a little by chance
 _CLOSE_CALL = 0.5  # nats of loss for each statistic of a new component
+_CLOSE_CALL_ROWS = 2**18
 
 
 def split(
@@ -42,7 +43,10 @@ def split(
         if divided:
             return state, divided
 
-    # A close call may be won once the neighbours and the prior adapt.
+    # A close call may be won once the neighbours and the prior adapt. On very many rows the
+    # sample's noise makes every call look close, and a rehearsal has already tried the real ones.
+    if len(rows) > _CLOSE_CALL_ROWS:
+        return state, []
     restore_prior = mixture.save_prior()
     if not wide and mixture.family.loosen():
         parts, promise = _propose_all(mixture, rows, state, parents, members, wide, generator)

@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.ops.indexing import Vindex
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor
 
@@ -48,7 +49,8 @@ class Program:
             return None
 
         empty = torch.zeros_like(self.parameters.read(self.mixture).table)
-        log_weights, prior, draw = self._sample_globals(empty)
+        with KeepingShape():
+            log_weights, prior, draw = self._sample_globals(empty)
         record_weights(self.name, log_weights)
         with self._plate() as index, self._scale(index):
             x = None if self.rows is None else self._batch(index).x.double()
@@ -121,6 +123,15 @@ class Program:
         # Pyro takes only positive scales.
         each = 1.0 if weights is None else weights.clamp(min=1e-300)
         return pyro.poutine.scale(scale=each * (self.total / len(self.rows)))
+
+
+class KeepingShape(Messenger):
+    """Gives values their site's shape. A parallel ``Predictive`` drops batch dimensions of 1."""
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        shape = msg["fn"].batch_shape + msg["fn"].event_shape
+        if msg["value"].shape != shape and msg["value"].numel() == shape.numel():
+            msg["value"] = msg["value"].reshape(shape)
 
 
 def users_plates() -> list[str]:

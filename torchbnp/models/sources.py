@@ -38,6 +38,10 @@ def open_table(model: MixtureModule, given: Part, is_warm: bool) -> tuple[Mixtur
     else:
         rows, schema = model._read_new(given.x, given.sample_weight)
         mixture = model._fresh(rows, schema)
+    if isinstance(given.groups, str) and given.groups in (schema.columns or ()):
+        raise TypeError(
+            f"groups takes labels, not a column's name: pass x[{given.groups!r}], and x without it"
+        )
     groups = mixture.allocation.admit(given.groups, len(rows), rows.device, afresh=not is_warm)
     return mixture, replace(rows, groups=groups).detach().counted(), schema
 
