@@ -56,6 +56,7 @@ nav:
       - families.md
       - missing-data.md
       - writing-a-family.md
+      - scale.md
       - mixtures-pyro.md
       - mixtures-method.md
   - Gaussian processes:
@@ -75,6 +76,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/mixtures.md
       - benchmarks/hdp-mixtures.md
+      - benchmarks/scale.md
       - benchmarks/families.md
       - benchmarks/gp.md
       - benchmarks/processes.md

@@ -47,6 +47,10 @@ def first_round(x, groups, own, shared):
         DPMixture().fit(x[own] + (np.inf if dist.get_rank() else 0), **shared)
     except (ValueError, RuntimeError) as error:
         results["error"] = str(error)
+    try:
+        DPMixture().fit(x[own], restarts=1 + dist.get_rank(), **shared)
+    except ValueError as error:
+        results["disagreement"] = str(error)
     return results
 
 

@@ -70,6 +70,7 @@ def test_two_ranks_match_one_process_and_outlive_a_kill(tmp_path):
     alone = DPMixture().fit(x[: ranks_program.CUT], seed=0)
     torch.testing.assert_close(opened(first["alone"]).means, alone.means)
     assert "rank 1 failed with ValueError: x has an infinite value" in first["error"]
+    assert "the ranks differ" in second["disagreement"]
 
     saved = torch.load(tmp_path / "fit.pt")["progress"]
     assert saved["latest"] is not None

@@ -129,9 +129,13 @@ class Mixture:
 
         return restore
 
+    def fork(self) -> "Mixture":
+        """A cheap copy to train. It shares the buffers, which training replaces and never edits."""
+        return Mixture(_forked(self.allocation), _forked(self.family))
+
     def settings(self) -> str:
         """What the user chose, as text that training does not change."""
-        allocation = copy.deepcopy(self.allocation)
+        allocation = _forked(self.allocation)
         allocation.reset()
         labels = zlib.crc32(repr(allocation.get_extra_state()).encode())
         return " ".join(f"{allocation} {self.family} {labels:x}".split())
@@ -158,3 +162,10 @@ class Mixture:
         (counts, statistics), (new_counts, new_statistics) = self.parts(table), self.parts(added)
         gain = self.family.evidence_gain(statistics, removed, new_statistics)
         return gain + self.allocation.evidence_gain(counts, removed, new_counts)
+
+
+def _forked(module: Any) -> Any:
+    fork = copy.copy(module)
+    fork._buffers = dict(module._buffers)
+    fork._modules = {name: _forked(child) for name, child in module._modules.items()}
+    return fork

@@ -34,7 +34,7 @@ def open_table(model: MixtureModule, given: Part, is_warm: bool) -> tuple[Mixtur
     """For one table in memory. If ``is_warm``, the model's columns and groups are kept."""
     if is_warm:
         rows, schema = model._read(given.x, given.sample_weight), model._require_fitted()
-        mixture = model._blank(rows.device)
+        mixture = model._mixture.fork()
     else:
         rows, schema = model._read_new(given.x, given.sample_weight)
         mixture = model._fresh(rows, schema)

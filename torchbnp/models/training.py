@@ -1,6 +1,5 @@
 """The ways to train a mixture: by ``fit`` and ``partial_fit``, and as a Pyro model and guide."""
 
-import copy
 import math
 import warnings
 from dataclasses import replace
@@ -86,7 +85,16 @@ class MixtureModel(MixtureQueries):
         is_warm, is_loader = warm_start and self._schema is not None, is_batches(x)
         if batch_size is not None and (is_loader or process_group is not None):
             raise ValueError("batch_size is for one table in one process; leave it out")
-        own_seed = (as_seed(seed) + Ranks(process_group).rank) % 2**63
+        ranks = Ranks(process_group, self.device)
+        if (
+            len(set(ranks.gather((self._saved_as, is_warm, settings, restarts, not checkpoint))))
+            > 1
+        ):
+            raise ValueError(
+                "the ranks differ in their models or their arguments of fit; "
+                "for a warm start, each must hold a trained model"
+            )
+        own_seed = (as_seed(seed) + ranks.rank) % 2**63
 
         # A loader draws from the global generator, which each pass sets alike.
         with torch.random.fork_rng([], enabled=is_loader):
@@ -213,8 +221,7 @@ class MixtureModel(MixtureQueries):
 
     def _admitting(self, rows: Rows, groups: Any) -> tuple[Mixture, Rows]:
         """This mixture, or a copy if the rows have new groups; and the rows with their groups."""
-        allocation = copy.copy(self.allocation)
-        allocation._buffers = dict(allocation._buffers)  # which are replaced, never changed
+        allocation = self._mixture.fork().allocation
         mixture = Mixture(allocation, self.family)
         rows = replace(rows, groups=allocation.admit(groups, len(rows), rows.device, afresh=False))
         return (self._mixture if allocation.width == self.allocation.width else mixture), rows
