@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,3 +184,14 @@ def test_a_step_without_moves_never_waits_for_the_gpu(network, device, size):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(before, network.prior.means)
+
+
+def test_a_state_of_format_1_opens_and_trains_on():
+    saved, network = torch.load(Path(__file__).parent / "format-1.pt", weights_only=True), Network()
+    network.load_state_dict(saved["state"])
+    torch.testing.assert_close(network(saved["x"])[0], saved["terms"])
+    for _ in range(40):
+        network.prior.update(saved["x"] + 1)
+        network.shared.update(saved["x"] + 1, groups_of(saved["x"]))
+    assert network.prior.num_components == network.shared.num_components == 2
+    assert network.prior.log_prob(saved["x"] + 1).mean() > -7
