@@ -97,8 +97,9 @@ def digits(options):
 
 def pendigits(options):
     arrays = np.load(options.data / "clustering" / "pendigits.npz")
-    x = torch.tensor(arrays["X"] / arrays["X"].max()).float()
-    rows = _clusterings(x, arrays["y"], 35, SEEDS, with_pyro=False)
+    some = np.random.default_rng(0).permutation(len(arrays["y"]))[:3000]
+    x = torch.tensor(arrays["X"][some] / arrays["X"].max()).float()
+    rows = _clusterings(x, arrays["y"][some], 80, SEEDS, with_pyro=False)
     print_table(["prior", "mean ARI", "each seed", "components above 1%"], rows)
 
 

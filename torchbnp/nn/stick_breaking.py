@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import kl_divergence
 from torch.nn.functional import softplus
 
 from torchbnp.distributions import GEM, BetaSticks
+from torchbnp.distributions.beta_sticks import _kl_sticks
 from torchbnp.inputs import as_count
 from torchbnp.nn.latent_mixture import result_dtype
 
@@ -57,7 +57,7 @@ class StickBreaking(nn.Module):
 
     def kl(self, q: BetaSticks) -> Tensor:
         """``KL(q ‖ prior)``, one value for each row."""
-        return kl_divergence(q, self.prior())
+        return _kl_sticks(q, self.prior())  # kl_divergence's cache would make a graph recompile
 
     def extra_repr(self) -> str:
         return (
