@@ -226,8 +226,9 @@ def svi_step(options):
 
 
 def large_step(options):
-    """Batches of 4,096 in 32 columns from 64 clusters, with the searches, after the first 400."""
-    device, steps = options.device, 2048
+    """Batches of 4,096 in 32 columns from 64 clusters, after the first searches."""
+    device = options.device
+    steps = 100 if device.type == "cpu" else 2048
     centres = 3 * torch.randn(64, 32, device=device)
     log_scale = torch.full((32,), -1.0, device=device, requires_grad=True)
     shift = torch.zeros_like(log_scale, requires_grad=True)
@@ -240,7 +241,7 @@ def large_step(options):
             prior.update(q)
 
     def row(name, prior):
-        run(prior, 400)
+        run(prior, steps // 5)
         seconds = timed(lambda: run(prior, steps))[0]
         return name, getattr(prior, "num_components", 1), f"{1e3 * seconds / steps:.2f}"
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torchbnp.allocations import Allocation, HierarchicalSticks, Sticks
-from torchbnp.models.program import record_weights, users_plates
+from torchbnp.models.program import KeepingShape, record_weights, users_plates
 from torchbnp.pyro.parameters import param
-from torchbnp.pyro.sites import KeepingShape, ScoredIn
+from torchbnp.pyro.precision import ScoredIn
 from torchbnp.pyro.start import Start
 from torchbnp.state import keeping_dtype
 

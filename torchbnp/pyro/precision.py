@@ -1,4 +1,4 @@
-"""Handlers that make the blocks' sites fit into the program around them."""
+"""Float64 sites in a program of another precision."""
 
 from typing import Any
 
@@ -7,15 +7,6 @@ from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import constraints, kl_divergence, register_kl
-
-
-class KeepingShape(Messenger):
-    """Gives values their site's shape. A parallel ``Predictive`` drops batch dimensions of 1."""
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        shape = msg["fn"].batch_shape + msg["fn"].event_shape
-        if msg["value"].shape != shape and msg["value"].numel() == shape.numel():
-            msg["value"] = msg["value"].reshape(shape)
 
 
 class ScoredIn(Messenger):
