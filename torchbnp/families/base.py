@@ -1,7 +1,7 @@
 """What inference asks of a family."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -65,6 +65,20 @@ class Family(nn.Module, ABC):
 
     def has_gaps(self, x: Tensor) -> bool:
         return self.expects_gaps and bool(x.sum().isnan())
+
+    def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        """Make room for what more training rows hold and the first did not, such as a category."""
+
+    def carry(self, statistics: Tensor, before: Self) -> Tensor:
+        """The statistics of ``before``, a copy from before :meth:`grow`, as this family's."""
+        return statistics
+
+    def for_passes(self, x: Tensor) -> tuple["Family", Tensor]:
+        """A family and rows that give the same statistics, and on which many passes cost less.
+
+        That family shares this one's hyperparameters.
+        """
+        return self, x
 
     @abstractmethod
     def prepare(self, x: Tensor, weights: Tensor | None) -> None:

@@ -25,6 +25,9 @@ class Bernoulli(Categorical):
         require_cells(x, schema, lambda x: (x == 0) | (x == 1), "Bernoulli needs 0 or 1")
         Family.admit(self, x, schema, has_gaps)
 
+    def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        """There are always two categories."""
+
     def embed(self, x: Tensor, whiten: bool) -> Tensor:
         x, observed = self.cells(x)
         return (x - self.frequencies[1::2]) * observed

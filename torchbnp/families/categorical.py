@@ -1,13 +1,15 @@
 """Components that emit categories."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import cycle
+from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from torchbnp.distributions.logit_dirichlets import LogitDirichlets
+from torchbnp.distributions.logit_dirichlets import LogitDirichlets, segments
 from torchbnp.families.base import Cells
 from torchbnp.families.dirichlet_family import DirichletFamily
 from torchbnp.families.row_law import RowLaw, select
@@ -22,8 +24,8 @@ _MOST_CATEGORIES = 2**16
 class Categorical(DirichletFamily):
     """``x_d ~ Categorical(θ_kd)``, independently in each column: a latent class model.
 
-    A column holds labels, or the codes 0, 1, 2 and so on. A category that training did not see
-    counts as missing, with a warning.
+    A column holds labels, or the codes 0, 1, 2 and so on. More training adds any new
+    categories. In a prediction, one that training did not see counts as missing, with a warning.
 
     Args:
         num_categories: For columns of codes, one number for all or one for each. Left out, it is
@@ -53,19 +55,40 @@ class Categorical(DirichletFamily):
         )
 
     def admit(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
-        limits = x.new_tensor(self.least_sizes if self.num_categories else _MOST_CATEGORIES)
-        most = "num_categories" if self.num_categories else f"{_MOST_CATEGORIES:,}"
-        rule = f"Categorical needs labels, or whole codes from 0 to below {most}"
-        require_cells(x, schema, lambda x: is_count(x) & (x < limits), rule)
+        self._require_codes(x, schema)
         if self.sizes and (is_new := _largest(x) >= self.runs.sizes).any():
             for column in is_new.nonzero()[:, 0].tolist():
                 codes = x[x[:, column] >= self.sizes[column], column].long().unique()
                 warn_of_unseen(f"column {schema.key(column)!r}", codes.tolist())
         super().admit(x, schema, has_gaps)
 
+    def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        """New categories come last in their column. Their prior is half their share of ``x``."""
+        labelled = (len(schema.labels.get(column, ())) for column in range(schema.width))
+        self.least_sizes = tuple(map(max, labelled, cycle(self.least_sizes)))
+        self._require_codes(x, schema)
+        if schema.labels:
+            counts = [len(schema.labels.get(n, ())) or math.inf for n in range(schema.width)]
+            require_cells(x, schema, lambda x: x < x.new_tensor(counts), "no label has that code")
+        before, sizes = self.sizes, tuple(map(max, self.sizes, self._sizes_for(x)))
+        if sizes != before:
+            frequencies, strength, self.least_sizes = self.frequencies, self.strength, sizes
+            super().admit(x, schema, has_gaps)
+            self.prepare_levels(sizes, x, None)
+            places, runs = self._places_of(before), self.runs
+            new = self.frequencies.index_fill(0, places, 0) / 2
+            kept = frequencies * (1 - runs.sum(new))[runs.owners[places]]
+            self.frequencies, self.strength = new.index_copy(0, places, kept), strength
+
+    def carry(self, statistics: Tensor, before: Self) -> Tensor:
+        if before.sizes == self.sizes:
+            return statistics
+        wider = statistics.new_zeros(*statistics.shape[:-1], self.width(len(self.sizes)))
+        wider[..., self._places_of(before.sizes)] = statistics[..., :-1]  # the base is zero
+        return wider
+
     def prepare(self, x: Tensor, weights: Tensor | None) -> None:
-        sizes = (_largest(x) + 1).maximum(x.new_tensor(self.least_sizes))
-        self.prepare_levels(tuple(sizes.long().tolist()), x, weights)
+        self.prepare_levels(self._sizes_for(x), x, weights)
 
     def embed(self, x: Tensor, whiten: bool) -> Tensor:
         """One-hot, with the frequencies in the gaps."""
@@ -120,6 +143,21 @@ class Categorical(DirichletFamily):
         found = (shares @ posterior.expected_weights).split(self.sizes, -1)
         codes = torch.stack([column.argmax(-1) for column in found], -1).double()
         return Cells(codes, super().impute(posterior, x, shares).variances, dict(enumerate(found)))
+
+    def _require_codes(self, x: Tensor, schema: Schema) -> None:
+        limits = x.new_tensor(self.least_sizes if self.num_categories else _MOST_CATEGORIES)
+        most = "num_categories" if self.num_categories else f"{_MOST_CATEGORIES:,}"
+        rule = f"Categorical needs labels, or whole codes from 0 to below {most}"
+        require_cells(x, schema, lambda x: is_count(x) & (x < limits), rule)
+
+    def _sizes_for(self, x: Tensor) -> tuple[int, ...]:
+        return tuple((_largest(x) + 1).maximum(x.new_tensor(self.least_sizes)).long().tolist())
+
+    def _places_of(self, before: tuple[int, ...]) -> Tensor:
+        """Where the levels of columns that had these sizes are now."""
+        old = segments(before, self.strength.device)
+        places = torch.arange(len(old.owners), device=old.owners.device)
+        return places + (self.runs.starts - old.starts)[old.owners]
 
     def _levels(self, x: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
         """Each cell's place among all levels, and whether it has one."""

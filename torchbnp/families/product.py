@@ -3,7 +3,7 @@
 import copy
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -73,14 +73,25 @@ class Product(Family):
         for (family, rows), part in zip(self._split(x), self.positions, strict=True):
             family.admit(rows, schema.subset(part), has_gaps)
 
+    def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
+        widths = self._widths()
+        for (family, rows), part in zip(self._split(x), self.positions, strict=True):
+            family.grow(rows, schema.subset(part), has_gaps)
+        if self._widths() != widths:
+            self.admit(x, schema, has_gaps)
+            self._measure(x)
+
+    def carry(self, statistics: Tensor, before: Self) -> Tensor:
+        pairs = zip(self.families, before._share(statistics), strict=True)
+        return torch.cat([family.carry(part, old) for family, (old, part) in pairs], -1)
+
     def width(self, dim: int) -> int:
         return sum(self._widths())
 
     def prepare(self, x: Tensor, weights: Tensor | None) -> None:
         for family, rows in self._split(x):
             family.prepare(rows, weights)
-        one = self.statistics(x[:1], x.new_ones(1, 1))
-        self.free_widths = tuple(f.unconstrain(part).shape[1] for f, part in self._share(one))
+        self._measure(x)
 
     def embed(self, x: Tensor, whiten: bool) -> Tensor:
         return torch.cat([family.embed(rows, whiten) for family, rows in self._split(x)], -1)
@@ -175,6 +186,10 @@ class Product(Family):
 
     def extra_repr(self) -> str:
         return f"columns={self.keys}"
+
+    def _measure(self, x: Tensor) -> None:
+        one = self.statistics(x[:1], x.new_ones(1, 1))
+        self.free_widths = tuple(f.unconstrain(part).shape[1] for f, part in self._share(one))
 
     def _widths(self) -> list[int]:
         return [f.width(len(part)) for f, part in zip(self.families, self.positions, strict=True)]

@@ -1,5 +1,6 @@
 """Gaussian components that share the shape of their covariance, for hundreds of columns."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal
 
 from torchbnp.distributions.normal_wishart import NormalWishart, invert_tril
-from torchbnp.families.base import Cells
+from torchbnp.families.base import Cells, Family
 from torchbnp.families.columns import column_units, sample_index
 from torchbnp.families.covariance import Layout
 from torchbnp.families.gaussian import Gaussian
@@ -18,10 +19,12 @@ from torchbnp.families.rounded_normal import RoundedNormal
 from torchbnp.families.row_law import select
 from torchbnp.families.student import Student
 from torchbnp.memory import require_memory
+from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.gaps import conditionals
 
 _SHAPE_ROWS = 8192
 _BLUR, _BLURRED_ROWS = 2.0, 32  # a whitened variance, and the rows a column from which all is added
+_MOST_COPIED_BYTES = 2**28
 _EMPTY = 0.01  # the variance of a whitened direction
 
 
@@ -37,6 +40,7 @@ class ShapedGaussian(QuadraticFamily):
 
     root: Tensor  # the Cholesky factor of S, in standard units
     whitener: Tensor
+    _takes_whitened = False
 
     def __init__(self) -> None:
         super().__init__("root", "whitener")
@@ -77,6 +81,15 @@ class ShapedGaussian(QuadraticFamily):
         self.root = root * inner.scale
         self.whitener = invert_tril(self.root)
         inner.origin, inner.scale = torch.zeros_like(inner.origin), torch.ones_like(inner.scale)
+
+    def for_passes(self, x: Tensor) -> tuple[Family, Tensor]:
+        """Whitening is most of a pass, so complete rows of a bounded size are whitened once."""
+        if x.nbytes > _MOST_COPIED_BYTES or self.has_gaps(x):
+            return self, x
+        twin = copy.copy(self)
+        twin._takes_whitened, twin.expects_gaps = True, False
+        parts = x.split(rows_per_chunk(x.shape[1], x.device))
+        return twin, torch.cat(list(map(self._whiten, parts)))
 
     def typical_whitener(self) -> Tensor:
         return self.spherical.typical_whitener()[:, None] * self.whitener
@@ -168,6 +181,8 @@ class ShapedGaussian(QuadraticFamily):
 
     def _whiten(self, x: Tensor) -> Tensor:
         """In the dtype of ``x``: it is centred first, so float32 is enough."""
+        if self._takes_whitened:
+            return x
         origin = self.origin.to(x)
         rest = self.whitener @ ((origin - self.origin) / self.scale)
         return torch.nn.functional.linear(

@@ -60,14 +60,19 @@ def as_table(
     return Table(values, schema.columns)
 
 
-def read_table(data: Any, name: str = "x", schema: Schema | None = None) -> Reading:
+def read_table(
+    data: Any, name: str = "x", schema: Schema | None = None, *, grow: bool = False
+) -> Reading:
     """As :func:`as_table`, for data that may have gaps and columns of categories.
 
     Without a ``schema``, text and categorical columns get codes. With one, the data must have its
-    columns, and labels get its codes; a tensor is taken to hold codes already.
+    columns, and labels get its codes; a tensor is taken to hold codes already. A label that it
+    lacks is a gap, or with ``grow`` gets the next code, in the schema that is returned.
     """
-    values, found, has_gaps = _read(data, name, schema and schema.width, schema, allow_nan=True)
-    return Reading(values, schema or found, has_gaps)
+    values, found, has_gaps = _read(data, name, schema and schema.width, schema, True, grow)
+    if schema is not None:
+        found = schema._replace(labels=found.labels) if grow else schema
+    return Reading(values, found, has_gaps)
 
 
 def as_frame(data: Any) -> nw.DataFrame[Any] | nw.Series[Any] | None:
@@ -101,7 +106,12 @@ def _are_names(labels: list[Any]) -> bool:
 
 
 def _read(
-    data: Any, name: str, width: int | None, expected: Schema | None, allow_nan: bool
+    data: Any,
+    name: str,
+    width: int | None,
+    expected: Schema | None,
+    allow_nan: bool,
+    grow: bool = False,
 ) -> Reading:
     """With nothing ``expected``, categories are found; otherwise only those expected pass."""
     frame, names = as_frame(data), None
@@ -120,7 +130,9 @@ def _read(
     if parts is None and isinstance(data, np.ndarray) and data.dtype.kind in "OUST":
         parts = list(data.reshape(len(data), -1).T)
 
-    schema = Schema(math.prod(shape[1:]), names)
+    if grow and expected is not None:
+        expected = _grown(expected, data, parts)
+    schema = Schema(math.prod(shape[1:]), names, expected.labels if expected else {})
     if parts is not None:
         titles = [f"column {schema.key(n)!r} of {name}" for n in range(len(parts))]
         titles = titles if len(shape) == 2 else [name]
@@ -135,11 +147,29 @@ def _read(
     return Reading(values, schema, _check_cells(values.detach(), name, schema, allow_nan))
 
 
+def _grown(schema: Schema, data: Any, parts: list[Column] | None) -> Schema:
+    """With the labels that are new in ``data`` after the known ones."""
+    labels = dict(schema.labels)
+    for position, known in schema.labels.items():
+        if parts is not None:
+            column = parts[position]
+        elif isinstance(data, np.ndarray) and _are_numbers(known):
+            column = data.reshape(len(data), -1)[:, position]
+        else:
+            continue
+        labels[position] = tuple(dict.fromkeys((*known, *find_labels(_cells(column)))))
+    return schema._replace(labels=labels)
+
+
+def _are_numbers(labels: Sequence[Label]) -> bool:
+    return not any(isinstance(label, str) for label in labels)
+
+
 def _with_numeric_labels(array: np.ndarray, name: str, schema: Schema) -> np.ndarray:
     """An array of numbers holds a column's labels if those are numbers, and else its codes."""
     array = np.array(float_array(array, name)).reshape(len(array), -1)
     for position, labels in schema.labels.items():
-        if not any(isinstance(label, str) for label in labels):
+        if _are_numbers(labels):
             title = f"column {schema.key(position)!r} of {name}"
             array[:, position] = encode(array[:, position].tolist(), labels, title)
     return array

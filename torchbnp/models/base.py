@@ -103,6 +103,16 @@ class MixtureModule(nn.Module):
         values = values.to(self.device) if values.is_cpu else values
         return Rows(values, as_weights(sample_weight, values)), schema
 
+    def _read_more(self, x: Any, sample_weight: Any) -> tuple[Mixture, Rows, Schema]:
+        """A copy to train on more rows, with room for their new categories."""
+        values, schema, has_gaps = read_table(x, schema=self._require_fitted(), grow=True)
+        values, mixture = values.to(self.device), self._blank(self.device)
+        rows = Rows(values, as_weights(sample_weight, values))
+        cells = _counted_cells(rows)
+        mixture.family.grow(cells, schema, has_gaps)
+        mixture.family.admit(cells, schema, has_gaps)
+        return mixture, rows, schema
+
     def _fresh(self, rows: Rows, schema: Schema) -> Mixture:
         """A copy to train from nothing, whose family suits new rows and has admitted them."""
         x, mixture = _counted_cells(rows), self._blank(rows.x.device)
