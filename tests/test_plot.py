@@ -131,7 +131,7 @@ def test_bars_are_the_weights(mixture, grouped, ax):
     widths = [bar.get_width() for bar in plot.group_weights(grouped).patches]
     np.testing.assert_allclose(widths, grouped.group_weights.T.flatten())
     many = plot.group_weights(np.full((5000, 4), 0.25))
-    assert (len(many.patches), len(many.get_yticks())) == (4, 40)
+    assert (len(many.patches), len(many.get_yticks())) == (4, 10)
 
 
 def test_a_gps_band_is_its_interval_at_dates_too(ax):

@@ -22,7 +22,8 @@ def summarize_mixture(model: Any) -> Summary:
     notes, learned = [], f"concentration {number(model.concentration, 3)}"
     if hasattr(model, "group_counts"):
         table["groups"] = (model.group_counts >= 0.5).sum(0).tolist()
-        notes.append(f"groups: how many of the {len(model.group_labels):,} have a row in it")
+        count = len(model.group_labels)
+        notes.append(f"weight: in a new group; groups: how many of the {count:,} have a row in it")
         below = ", ".join(number(value, 3) for value in model.concentrations[1:])
         learned += f"; group concentration {below}"
     columns, note = (

@@ -17,7 +17,7 @@ def group_weights(
 ) -> Axes:
     """A bar for each group, divided among the components by weight.
 
-    Of more than 40 groups, only evenly spaced ones are named.
+    Of more than 40 groups, only ten evenly spaced ones are named.
 
     Args:
         source: A fitted ``HDPMixture``, or ``G x K`` weights such as documents' topic proportions.
@@ -47,7 +47,7 @@ def group_weights(
         bars = ax.barh(places, weight, left=right - weight, color=colours(k), ec="white", lw=0.4)
         numbers = [str(k) if share >= _LEAST_NUMBERED else "" for share in weight]
         ax.bar_label(bars, numbers, label_type="center", size="small")
-    named = places[:: -(-len(places) // _MOST_LABELS)]
+    named = places if len(places) <= _MOST_LABELS else places[:: -(-len(places) // 10)]
     ax.set_yticks(named, [_name(names[place]) for place in named], **PLAIN)
     ax.set(xlabel="weight of each component", xlim=(0, rights.max()))
     ax.set_ylim(len(places) - 0.5, -0.5)
