@@ -63,6 +63,9 @@ nav:
       - gp.md
       - gp-kernels.md
       - gp-pytorch.md
+  - In your own models:
+      - in-your-network.md
+      - in-your-pyro-model.md
   - Everyday tools:
       - scikit-learn.md
       - saving.md
@@ -79,6 +82,7 @@ nav:
       - benchmarks/scale.md
       - benchmarks/families.md
       - benchmarks/gp.md
+      - benchmarks/nn.md
       - benchmarks/processes.md
       - benchmarks/calls.md
   - API reference:
