@@ -106,7 +106,7 @@ class MixtureModule(nn.Module):
     def _read_more(self, x: Any, sample_weight: Any) -> tuple[Mixture, Rows, Schema]:
         """A copy to train on more rows, with room for their new categories."""
         values, schema, has_gaps = read_table(x, schema=self._require_fitted(), grow=True)
-        values, mixture = values.to(self.device), self._blank(self.device)
+        values, mixture = values.to(self.device), self._mixture.fork()
         rows = Rows(values, as_weights(sample_weight, values))
         cells = _counted_cells(rows)
         mixture.family.grow(cells, schema, has_gaps)
