@@ -5,7 +5,8 @@
 
 import torch
 
-from benchmarks.gpu import agreement, floor, gp, mixture
+from benchmarks import nn
+from benchmarks.gpu import agreement, floor, gp, mixture, topics
 from benchmarks.harness import main
 
 if __name__ == "__main__":
@@ -16,5 +17,7 @@ if __name__ == "__main__":
         "fit": mixture.fit,
         "evidence": gp.evidence,
         "kin40k": gp.kin40k,
+        "topics": topics.fit,
+        "prior": nn.large_step,
     }
     main(__doc__, parts, device=torch.device("cuda"), scale=1.0)

@@ -9,7 +9,7 @@ from pyro.optim import Adam
 from benchmarks.gp import matern, synthetic
 from benchmarks.harness import print_table
 from tests.planted import planted
-from torchbnp import DPMixture, GPRegression, NaturalELBO
+from torchbnp import DPMixture, GPRegression, HDPMixture, HDPTopicModel, NaturalELBO
 
 
 def _mixture(device, covariance, dim, separation, dtype):
@@ -17,11 +17,37 @@ def _mixture(device, covariance, dim, separation, dtype):
     fitted = DPMixture(covariance).fit(x.double(), seed=0, progress=False)
 
     def results(x):
-        model = copy.deepcopy(fitted).to(x.device)
-        SVI(model.model, model.guide, Adam({}), NaturalELBO(moves_every=None)).step(x)
+        model = _after_step(fitted, x)
         return model.log_prob(x), model.elbo(x), model.means, model.covariances
 
     return results(x.to(device)), results(x.double())
+
+
+def _hierarchical(device):
+    x, labels = map(torch.from_numpy, planted([1500] * 4, 8))
+    groups = (labels + torch.arange(len(x)) % 3) % 5
+    fitted = HDPMixture().fit(x, groups, seed=0, progress=False)
+
+    def results(x):
+        model = _after_step(fitted, x, groups)
+        return model.log_prob(x, groups), model.group_weights, model.means
+
+    return results(x.float().to(device)), results(x)
+
+
+def _after_step(fitted, x, *others):
+    model = copy.deepcopy(fitted).to(x.device)
+    SVI(model.model, model.guide, Adam({}), NaturalELBO(moves_every=None)).step(x, *others)
+    return model
+
+
+def _topics(device):
+    generator = torch.Generator().manual_seed(0)
+    shares, topics = (torch.rand(n, generator=generator) ** 8 for n in [(400, 5), (5, 300)])
+    counts = torch.poisson(10 * shares @ topics, generator)
+    model = HDPTopicModel().fit(counts, seed=0, progress=False)
+    expected = model.transform(counts)
+    return [model.to(device).transform(counts)], [expected]
 
 
 def _gp(device):
@@ -41,6 +67,8 @@ def _cases(device):
         for case in ("full", 2, 8), ("full", 32, 8), ("full", 32, 1e4), ("diag", 128, 8):
             name = "mixture, {}, D = {}, {:,.0f} deviations apart, ".format(*case)
             yield name + str(dtype).removeprefix("torch."), limit, _mixture(device, *case, dtype)
+    yield "HDP mixture, float32", 1e-4, _hierarchical(device)
+    yield "topic proportions, float32", 1e-3, _topics(device)
     yield "GP: evidence, gradient, means and variances", 1e-9, _gp(device)
 
 
