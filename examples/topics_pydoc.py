@@ -16,9 +16,11 @@ counts = counter.fit_transform(paragraphs)
 model = HDPTopicModel().fit(counts, vocabulary=counter.vocabulary_, seed=0)
 print(model.summary())
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(13, 5.5), layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(14, 5.5), layout="constrained")
 plot.topic_words(model, num_words=6, num_topics=20, relevance=0.6, ax=left)
-left.set_title(f"The heaviest of {model.num_topics} topics in {len(paragraphs):,} paragraphs")
+left.set_title(
+    f"The heaviest of {model.num_topics} topics in {len(paragraphs):,} paragraphs", loc="left"
+)
 plot.history(model, ax=right)
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/topics_pydoc.png", dpi=120)

@@ -158,7 +158,7 @@ class TopicTraining(TopicModule):
         with program.plate() as index:
             batch = program.batch(index)
         topics, given, total = program.topics, program.corpus, program.total
-        bound, target = natural.bound(topics, batch, total / len(batch))
+        bound, target = natural.bound(topics, batch, total)
         pyro.factor(f"{self.name}.elbo", bound)
 
         def learn(elbo: NaturalELBO) -> None:

@@ -57,7 +57,7 @@ class Sweep(NamedTuple):
         first: The number of the first document, among those of all processes.
         step: The number of the sweep. With ``first``, it fixes the draws.
         fresh: Whether the shares are stale, so that the first pass is to leave nothing out.
-        passes: Over each document. More than one needs fixed topics, and so a ``burst`` of 0.
+        passes: Over each document, all with the same words' counts.
     """
 
     word_counts: Tensor

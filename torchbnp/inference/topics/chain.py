@@ -12,9 +12,7 @@ from torchbnp.inference.topics.posterior import Tally, Topics, seat
 from torchbnp.memory import require_memory
 from torchbnp.ops.topics import LANES, ROWS, Sweep, scales_for, sweep
 
-# The most tokens of an entry that are left out of their word's counts. A few documents cannot
-# vouch for each other's words, so each token left out takes this many documents.
-_BURST, _WITNESSES = 16.0, 8
+_BURST, _WITNESSES = 16.0, 8  # tokens, and documents for each of them
 _MOMENTUM = 0.8
 _ROOMY = 2**28  # bytes of shares worth spending to quieten heavy entries
 _WORD_TABLES, _DOCUMENT_TABLES = 10, 4  # held at once, at the most
@@ -47,7 +45,7 @@ class Chain:
         self._scales = scales_for(total(self.ranks, corpus.frequencies()))
         sums = self.lengths.new_tensor([len(corpus), corpus.size, float(self.lengths.sum())])
         documents, self._size, self._tokens = total(self.ranks, sums).tolist()
-        self.burst = min(max(1.0, documents / _WITNESSES), _BURST)
+        self.burst = burst_for(documents)
 
     def restart(self, state: State) -> None:
         """Go on from other counts. The next sweep derives the responsibilities from them."""
@@ -107,6 +105,14 @@ class Chain:
         vectors = -(-topics // LANES)
         depth = min(ROWS, -(-vectors // max(1, int(wanted))))
         return LANES * -(-vectors // depth)
+
+
+def burst_for(documents: float) -> float:
+    """The most tokens of an entry to leave out of their word's counts.
+
+    A few documents cannot vouch for each other's words, so a small corpus leaves out only one.
+    """
+    return min(max(1.0, documents / _WITNESSES), _BURST)
 
 
 def total(ranks: Ranks, tensor: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """A corpus that comes in batches: a sample of it to search, and passes over all of it."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from torchbnp.inference.ranks import Ranks
+from torchbnp.inference.topics.chain import burst_for
 from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inference.topics.local import infer, tally
 from torchbnp.inference.topics.posterior import Tally, Topics
@@ -36,8 +38,9 @@ def epochs(
     topics: Topics, batches: Iterable[Corpus], tolerance: float, ranks: Ranks
 ) -> Iterator[Topics]:
     """The topics after each pass. Nothing is kept of a document from one pass to the next."""
-    for _ in range(_MOST_EPOCHS):
-        blocks = (local for batch in batches for local in infer(topics, batch))
+    for done in range(_MOST_EPOCHS):
+        burst = burst_for(math.inf) if done else 0  # at first the counts are only a sample's
+        blocks = (local for batch in batches for local in infer(topics, batch, burst=burst))
         new = Tally(*(ranks.sum(part)[0] for part in tally(topics, blocks)))
         moved = (new.counts - topics.whole.counts).abs_().sum() / new.counts.sum() / 2
         topics = topics.with_active(new)

@@ -38,7 +38,10 @@ class Local(NamedTuple):
 
 
 def infer(topics: Topics, corpus: Corpus, passes: int = QUICK, burst: float = 0) -> Iterator[Local]:
-    """Collapsed updates with unfolded shares, so that a document's result is its own alone."""
+    """Collapsed updates with unfolded shares, so that a document's result is its own alone.
+
+    With a ``burst``, the topics are taken to count these documents already, much as they now fall.
+    """
     size, extra = len(topics), (0, -len(topics) % LANES)
     width, prior = size + extra[1], pad(topics.document_prior, extra)
     totals = pad(topics.sizes, extra) + corpus.num_words * topics.smoothing

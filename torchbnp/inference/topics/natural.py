@@ -11,6 +11,7 @@ from torchbnp.distributions import Dirichlet
 from torchbnp.inference.learner import check_step_size
 from torchbnp.inference.natural_elbo import NaturalELBO
 from torchbnp.inference.stochastic import step_size
+from torchbnp.inference.topics.chain import burst_for
 from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inference.topics.epochs import sample
 from torchbnp.inference.topics.local import Local, infer, tally
@@ -21,12 +22,12 @@ from torchbnp.inputs import as_seed
 _FIRST, _REMEMBERED = 2**16, 2**19  # entries on which the first search runs, and later ones
 
 
-def bound(topics: Topics, batch: Corpus, scale: float) -> tuple[Tensor, Tally]:
-    """A lower bound on the log-probability of ``scale`` such batches' tokens, and their tally.
+def bound(topics: Topics, batch: Corpus, total: int) -> tuple[Tensor, Tally]:
+    """A lower bound on the log-probability of ``total`` such documents, and their tally.
 
     Assignments, topics and top sticks are independent, and documents' weights are integrated out.
     """
-    eta, sticks = topics.smoothing, topics.sticks()
+    eta, sticks, scale = topics.smoothing, topics.sticks(), total / len(batch)
     top = sticks.posterior(topics.whole.tables[:, None])
     priors = topics.group_concentration * top.expected_log_weights[: len(topics), None].exp()
     priors = priors.clamp(min=1e-300).to(batch.device)
@@ -39,7 +40,7 @@ def bound(topics: Topics, batch: Corpus, scale: float) -> tuple[Tensor, Tally]:
         terms.append(seats.log_rising(priors).sum() + local.entropy())
         return local
 
-    target = tally(topics, map(scored, infer(topics, batch))).scaled(scale)
+    target = tally(topics, map(scored, infer(topics, batch, burst=burst_for(total)))).scaled(scale)
     words = Dirichlet(topics.whole.counts.T.double() + eta, validate_args=False)
     prior = Dirichlet(lengths.new_full((batch.num_words,), eta), validate_args=False)
     emitted = (target.counts.T * words.expected_log_weights).sum()
