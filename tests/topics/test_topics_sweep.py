@@ -101,7 +101,7 @@ def test_tables_are_those_of_the_chinese_restaurant():
     assert seat(topics, counts).tolist() == pytest.approx(exact, rel=1e-5)
 
 
-def problem(size, width, documents=8):
+def problem(size, width, documents=5):
     counts = torch.poisson(torch.rand(documents, 40) ** 4 * 6) * (torch.rand(documents, 1) + 0.5)
     counts[1], counts[2, 2:] = 0, 0
     corpus, prior = corpus_of(counts), torch.rand(size) * (torch.arange(size) < size - 3)
@@ -110,7 +110,7 @@ def problem(size, width, documents=8):
 
 
 CASES = [(16, 16, {}), (80, 16, {"burst": 4.0}), (96, 48, {"fresh": True, "step": 9})]
-CASES += [(48, 48, {"burst": 0.0, "fresh": True, "passes": 3})]
+CASES += [(48, 48, {"burst": 0.0, "fresh": True, "passes": 5})]
 
 
 def check_against_plain(sweep, device, size, width, options):

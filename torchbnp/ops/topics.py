@@ -29,7 +29,7 @@ PHASES = 4
 # Multiples of these, modulo 2²⁴, spread the draws evenly over documents, words and sweeps.
 STRIDES = (12664745, 9560333, 10368889)
 CIRCLE = 2**24
-TRITON = False  # until it has passed its tests on a GPU
+SETTLED = 1e-3  # of a document's tokens: after a pass that moves fewer, it gets only one more
 
 
 class Entries(NamedTuple):
@@ -57,7 +57,7 @@ class Sweep(NamedTuple):
         first: The number of the first document, among those of all processes.
         step: The number of the sweep. With ``first``, it fixes the draws.
         fresh: Whether the shares are stale, so that the first pass is to leave nothing out.
-        passes: Over each document, all with the same words' counts.
+        passes: The most over each document, all with the same words' counts.
     """
 
     word_counts: Tensor
@@ -82,7 +82,7 @@ def sweep(entries: Entries, shares: Tensor, document_counts: Tensor, given: Swee
     Returns:
         The new ``V x K`` word counts as int32, in the units of ``given.scales``.
     """
-    if can_fuse(shares.device) and (shares.is_cpu or TRITON):
+    if can_fuse(shares.device):
         return fused_module("topics", shares.device).sweep(entries, shares, document_counts, given)
     return plain_sweep(entries, shares, document_counts, given)
 
@@ -94,44 +94,66 @@ def scales_for(frequencies: Tensor) -> Tensor:
 
 def unfold(shares: Tensor, topics: int) -> Tensor:
     """``E x K`` responsibilities from ``E x W`` shares."""
-    rows, values = (shares & (ROWS - 1)).long(), (shares & -ROWS).view(torch.float32)
-    blank = values.new_zeros(len(shares), topics // shares.shape[1], shares.shape[1])
-    return blank.scatter_(1, rows[:, None], values[:, None]).flatten(1)
+    chosen, values = _unpack(shares)
+    return values.new_zeros(len(shares), topics).scatter_(1, chosen, values)
 
 
 def plain_sweep(entries: Entries, shares: Tensor, document_counts: Tensor, given: Sweep) -> Tensor:
-    """:func:`sweep` in plain torch."""
-    for _ in range(given.passes):
-        sums, given = _pass(entries, shares, document_counts, given), given._replace(fresh=False)
-    return sums
-
-
-def _pass(entries: Entries, shares: Tensor, document_counts: Tensor, given: Sweep) -> Tensor:
-    topics, documents = len(given.prior), entries.documents()
+    """:func:`sweep` in plain torch. It sums only integers, whose order does not matter."""
+    documents, (words, counts), topics = entries.documents(), entries[1:], len(given.prior)
     position = torch.arange(len(shares), device=shares.device) - entries.starts[documents]
     phases = position * PHASES // entries.starts.diff()[documents]
+    lengths = torch.segment_reduce(counts, "sum", offsets=entries.starts, unsafe=True)
+    scales, step = scales_for(lengths), rows_per_chunk(topics, shares.device)
+    is_live = goes_on = torch.ones_like(lengths, dtype=torch.bool)
+
+    def add(sums: Tensor, rows: Tensor, scales: Tensor, index: Tensor | slice) -> None:
+        chosen, values = _unpack(shares[index])
+        units = (values * (counts[index] * scales[rows[index]])[:, None] + 0.5).int()
+        places = chosen + rows[index, None].long() * topics
+        sums.view(-1).index_add_(0, places.flatten(), units.flatten())
+
+    for done in range(given.passes):
+        is_fresh, before = given.fresh and not done, document_counts.clone()
+        lost, gained = (torch.zeros_like(before, dtype=torch.int32) for _ in range(2))
+        current, due = before, phases.where(is_live[documents], PHASES)
+        for phase in range(PHASES):
+            for index in (due == phase).nonzero()[:, 0].split(step):
+                if not is_fresh:
+                    add(lost, documents, scales, index)
+                old = shares[index] * (not is_fresh)
+                shares[index] = _update(
+                    documents[index], words[index].long(), counts[index, None], old, current, given
+                )
+                add(gained, documents, scales, index)
+            current = before if is_fresh else before + (gained - lost).float() / scales[:, None]
+        torch.where(is_live[:, None], gained.float() / scales[:, None], before, out=document_counts)
+        moved = (document_counts - before).abs_().sum(1)
+        is_live, goes_on = goes_on, goes_on & (moved > SETTLED * lengths)
+
     sums = torch.zeros_like(given.word_counts, dtype=torch.int32)
-    renewed = torch.zeros_like(document_counts)
-    for phase in range(PHASES):
-        change = torch.zeros_like(document_counts)
-        for index in (phases == phase).nonzero()[:, 0].split(rows_per_chunk(topics, shares.device)):
-            d, w, c = documents[index], entries.words[index].long(), entries.counts[index, None]
-            old = unfold(shares[index] * (not given.fresh), topics)
-            own = c.clamp(max=given.burst) * old
-            odds = (document_counts[d] - c.clamp(max=1) * old).clamp_(min=0) + given.prior
-            odds *= (given.word_counts[w] - own).clamp_(min=0) + given.smoothing
-            odds /= (given.totals - own).clamp_(min=given.smoothing)
-            draws = (d * STRIDES[0] + w * STRIDES[1] + given.offset) % CIRCLE / CIRCLE
-            shares[index] = folded = _fold(odds, draws, shares.shape[1])
-            new = c * unfold(folded, topics)
-            sums.index_add_(0, w, (new * given.scales[w, None] + 0.5).int())
-            # Unlike index_add_, this adds floats in a fixed order on a GPU.
-            change.index_put_((d,), new - c * old, accumulate=True)
-            renewed.index_put_((d,), new, accumulate=True)
-        if not given.fresh:
-            document_counts += change
-    document_counts.copy_(renewed)
+    for first in range(0, len(shares), step):
+        add(sums, words, given.scales, slice(first, first + step))
     return sums
+
+
+def _update(d: Tensor, w: Tensor, c: Tensor, old: Tensor, counts: Tensor, given: Sweep) -> Tensor:
+    """New shares. Only the ``W`` topics that an entry chose have anything to leave out."""
+    prior, eta, (k, values) = given.prior, given.smoothing, _unpack(old)
+    odds = (counts.clamp(min=0) + prior).index_select(0, d)
+    odds *= ((given.word_counts.clamp(min=0) + eta) / given.totals).index_select(0, w)
+    own = c.clamp(max=given.burst) * values
+    less = (counts[d[:, None], k] - c.clamp(max=1) * values).clamp_(min=0) + prior[k]
+    less *= (given.word_counts[w[:, None], k] - own).clamp_(min=0) + eta
+    odds.scatter_(1, k, less / (given.totals[k] - own).clamp_(min=eta))
+    draws = ((d * STRIDES[0] + w * STRIDES[1] + given.offset) % CIRCLE).float() / CIRCLE
+    return _fold(odds, draws, old.shape[1])
+
+
+def _unpack(shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Each lane's topic and responsibility."""
+    lanes = torch.arange(shares.shape[1], device=shares.device)
+    return (shares & (ROWS - 1)) * len(lanes) + lanes, (shares & -ROWS).view(torch.float32)
 
 
 def _fold(odds: Tensor, draws: Tensor, width: int) -> Tensor:

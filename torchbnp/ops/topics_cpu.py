@@ -20,7 +20,7 @@ from torchbnp.ops.simd import (
     where,
 )
 from torchbnp.ops.threads import run_parallel
-from torchbnp.ops.topics import CIRCLE, LANES, PHASES, ROWS, STRIDES, Entries, Sweep
+from torchbnp.ops.topics import CIRCLE, LANES, PHASES, ROWS, SETTLED, STRIDES, Entries, Sweep
 
 Array = np.ndarray[Any, Any]
 _BYTES = 4 * LANES
@@ -69,13 +69,14 @@ def _sweep_part(first: Any, stop: Any, arrays: Any, numbers: Any, sums: Array) -
     running = aligned_zeros(topics, np.float32)
     # What this phase's entries gave their document before and give it now, and the latter's total.
     lost, gained = aligned_zeros(topics, np.float32), aligned_zeros(topics, np.float32)
-    renewed = aligned_zeros(topics, np.float32)
+    renewed, before = aligned_zeros(topics, np.float32), aligned_zeros(topics, np.float32)
 
     for d in range(first, stop):
         start, length, here = starts[d], starts[d + 1] - starts[d], d * topics
+        last_turns = (passes - 1) * PHASES
         for turn in range(passes * PHASES):
             phase, is_fresh = turn % PHASES, fresh and turn < PHASES
-            is_last, kept = turn >= (passes - 1) * PHASES, np.int32(0 if is_fresh else -ROWS)
+            is_last, kept = turn >= last_turns, np.int32(0 if is_fresh else -ROWS)
             low, high = -(-length * phase // PHASES), -(-length * (phase + 1) // PHASES)
             for e in range(start + low, start + high):
                 w, c = np.int64(words[e]), counts[e]
@@ -115,19 +116,26 @@ def _sweep_part(first: Any, stop: Any, arrays: Any, numbers: Any, sums: Array) -
                         k, chosen = row * width + lane, rows == row
                         store(gained, k, load(gained, k, _BYTES) + where(chosen, new, _ZERO))
                         if is_last:
-                            before = load(sums, there + k, _BYTES)
-                            store(sums, there + k, where(chosen, before + units, before))
+                            sum_ = load(sums, there + k, _BYTES)
+                            store(sums, there + k, where(chosen, sum_ + units, sum_))
 
+            moved, held = zeros, zeros
             for k in range(0, topics, LANES):
-                gain = load(gained, k, _BYTES)
+                gain, current = load(gained, k, _BYTES), load(document_counts, here + k, _BYTES)
+                if phase == 0:
+                    store(before, k, current)
                 so_far = load(renewed, k, _BYTES) + gain if phase else gain
                 if phase == PHASES - 1:
+                    change = so_far - load(before, k, _BYTES)
+                    moved, held = moved + _at_least(change, zeros - change), held + so_far
                     store(document_counts, here + k, so_far)
                 elif not is_fresh:
-                    change = gain - load(lost, k, _BYTES)
-                    store(
-                        document_counts, here + k, load(document_counts, here + k, _BYTES) + change
-                    )
+                    store(document_counts, here + k, current + (gain - load(lost, k, _BYTES)))
                 store(renewed, k, so_far)
                 store(gained, k, zeros)
                 store(lost, k, zeros)
+            if phase == PHASES - 1:
+                if is_last:
+                    break
+                if total(moved) <= SETTLED * total(held):
+                    last_turns = turn + 1

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from torchbnp.ops.launch import Pointer, Size, Tile, launch
-from torchbnp.ops.topics import CIRCLE, PHASES, ROWS, STRIDES, Entries, Sweep
+from torchbnp.ops.topics import CIRCLE, PHASES, ROWS, SETTLED, STRIDES, Entries, Sweep
 
 _CELLS, _CELLS_PER_WARP = 1024, 256  # entries x topics in a tile
-_CIRCLE, _ROWS = map(tl.constexpr, (CIRCLE, ROWS))
+_CIRCLE, _ROWS, _SETTLED = map(tl.constexpr, (CIRCLE, ROWS, SETTLED))
 _DOCUMENT_STRIDE, _WORD_STRIDE = map(tl.constexpr, STRIDES[:2])
 
 
@@ -51,9 +51,10 @@ def _sweep(
     is_topic = (lane < width) & (k < topics)
     document = tl.load(document_counts + d * topics + k, is_topic, 0.0)
     prior, size = tl.load(priors + k, is_topic, 0.0), tl.load(totals + k, is_topic, 1.0)
-    renewed = tl.zeros_like(document)
+    renewed, before = tl.zeros_like(document), document
+    turn, turns = passes * 0, passes * RUNS
 
-    for turn in range(passes * RUNS):
+    while turn < turns:
         phase, is_fresh = turn % RUNS, (fresh != 0) & (turn < RUNS)
         low = ((length * phase + RUNS - 1) // RUNS).to(tl.int32)
         high = ((length * (phase + 1) + RUNS - 1) // RUNS).to(tl.int32)
@@ -86,12 +87,16 @@ def _sweep(
             lost += old * c
             gained += tl.where(chosen == row, new, 0.0)
             units = (new * tl.load(scales + w, is_entry, 0.0) + 0.5).to(tl.int32)
-            is_summed = is_share & (units > 0) & (turn >= (passes - 1) * RUNS)
+            is_summed = is_share & (units > 0) & (turn >= turns - RUNS)
             tl.atomic_add(sums + w * topics + chosen * width + lane, units, is_summed, "relaxed")
 
         gain = tl.sum(gained, 0, keep_dims=True)
         renewed = tl.where(phase == 0, 0.0, renewed) + gain
         change = tl.where(is_fresh, 0.0, gain - tl.sum(lost, 0, keep_dims=True))
         document = tl.where(phase == RUNS - 1, renewed, document + change)
+        turn += 1
+        if phase == RUNS - 1:
+            is_settled = tl.sum(tl.abs(document - before)) <= tl.sum(document) * _SETTLED
+            turns, before = tl.where(is_settled, tl.minimum(turns, turn + RUNS), turns), document
         tl.debug_barrier()  # the next pass reads the shares that this one wrote
     tl.store(document_counts + d * topics + k, document, is_topic)

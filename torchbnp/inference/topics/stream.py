@@ -17,7 +17,7 @@ from torchbnp.inference.topics.search import Search, Settings
 _WINDOW = 2**19  # entries
 _FEWEST = 2**10  # entries on which a search is worthwhile beside a past
 _PROBED = 0.1  # of a batch's tokens
-_MARGIN, _ALARM = 0.15, 100.0  # nats a word, and nats (Page's cumulative sum test, 1954)
+_MARGIN, _ALARM = 0.1, 100.0  # nats a word, and nats (Page's cumulative sum test, 1954)
 _SETTINGS = Settings(max_sweeps=600, tolerance=3e-3)
 
 
@@ -63,7 +63,10 @@ def _taken_in(stream: Stream, batch: Corpus, seed: int) -> Stream:
     window = batch if stream.window is None else Corpus.join([stream.window, batch])
     surprise = max(0.0, stream.surprise + _shortfall(topics, batch, stream.score, seed))
     topics = topics.with_active(topics.active.plus(tally(topics, infer(topics, batch))))
-    is_doubled = window.size >= max(2 * stream.searched, 0 if topics.past is None else _FEWEST)
+    is_doubled = window.size >= 2 * stream.searched
+    if topics.past is not None:
+        is_much = 4 * float(topics.active.tables.sum()) > float(topics.past.tables.sum())
+        is_doubled = is_doubled and is_much and window.size >= _FEWEST
     is_full = window.size >= _WINDOW and window.size > 1.25 * stream.searched
     if is_doubled or is_full or (surprise > _ALARM and window.size > stream.searched * 1.03):
         return _searched(topics, window, seed)
