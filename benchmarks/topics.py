@@ -95,8 +95,8 @@ def gibbs(split, size, hierarchical=False):
 
 def quality(options):
     def rows():
-        cases = [("ap", 100, 3), ("kos", 100, 3), ("ap", None, 1), ("20ng", 100, 1)]
-        for name, truncation, seeds in [*cases, ("20ng", 200, 1)]:
+        cases = [("kos", 100, 3), ("ap", 100, 3), ("ap", None, 1), ("20ng", 100, 1)]
+        for name, truncation, seeds in cases:
             split = load(options.data, name)
             models = [fitted(split.train, truncation, seed) for seed in range(seeds)]
             yield (
@@ -111,7 +111,7 @@ def quality(options):
 
 
 def peers(options):
-    cases = [("ap", 100), ("kos", 100), ("20ng", 100), ("20ng", 200)]
+    cases = [("ap", 100), ("kos", 100), ("20ng", 100)]
     rows = ((n, size, f"{gibbs(load(options.data, n), size)[1]:.3f}") for n, size in cases)
     print_table(["corpus", "topics", "tomotopy's LDA"], rows)
 
@@ -204,20 +204,21 @@ def fit_copies(data, copies, max_sweeps):
     fitted(counts[:50])
     start = time.perf_counter()
     model = fitted(counts, 200, max_sweeps=max_sweeps)
-    return counts.sum(dtype=float), time.perf_counter() - start, model.num_topics, model.converged
+    return counts.sum(dtype=float), time.perf_counter() - start, model.num_topics
 
 
 def scaling(options):
     """Twelve sweeps of copies of 20ng at 200 topics, with all the work around them."""
     runs = (fit_copies(options.data, copies, 12) for copies in (1, 3, 11))
-    rows = ((f"{n:,.0f}", f"{seconds:.1f}", f"{1e6 * seconds / n:.2f}") for n, seconds, *_ in runs)
+    rows = ((f"{n:,.0f}", f"{seconds:.1f}", f"{1e6 * seconds / n:.2f}") for n, seconds, _ in runs)
     print_table(["tokens", "s", "µs a token"], rows)
 
 
 def memory(options):
-    peak, (tokens, _, topics, converged) = peak_memory(fit_copies, options.data, 11, 2000)
-    row = f"{tokens:,.0f}", topics, converged, f"{peak / 1e9:.2f}"
-    print_table(["tokens", "topics", "converged", "peak GB"], [row])
+    """Sixty sweeps, with a round of merges, of copies of 20ng at 200 topics."""
+    peak, (tokens, _, topics) = peak_memory(fit_copies, options.data, 11, 60)
+    row = f"{tokens:,.0f}", topics, f"{peak / 1e9:.2f}"
+    print_table(["tokens", "topics", "peak GB"], [row])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from torchbnp.memory import require_memory
 from torchbnp.ops.topics import LANES, ROWS, Sweep, scales_for, sweep
 
 _BURST, _WITNESSES = 16.0, 8  # tokens, and documents for each of them
+# A zero-order update is too sure of a rare word's topics, so sweeps smooth more than results do.
+_CAUTION = 3.0
 _MOMENTUM = 0.8
 _ROOMY = 2**28  # bytes of shares worth spending to quieten heavy entries
 _WORD_TABLES, _DOCUMENT_TABLES = 10, 4  # held at once, at the most
@@ -69,15 +71,17 @@ class Chain:
     def state(self) -> State:
         return State(self.topics, self.document_counts)
 
-    def advance(self, sweeps: int, *, calm: bool = False) -> None:
+    def advance(self, sweeps: int, *, calm: bool = False, bold: bool = False) -> None:
         """Sweep, and then update the top weights.
 
         Args:
             sweeps: How many times.
             calm: Whether to average the sweeps' counts, and use no momentum.
+            bold: Whether to add no smoothing, as suits topics that have yet to grow apart.
         """
         topics, size = self.topics, len(self.topics)
-        eta, prior = topics.smoothing, pad(topics.document_prior, self._extra)
+        caution = 1.0 if bold or topics.prior.smoothing else _CAUTION
+        eta, prior = caution * topics.smoothing, pad(topics.document_prior, self._extra)
         units, mean = 1 / self._scales[:, None], None
         for done in range(sweeps):
             # Words are updated all at once, which is slow to converge without momentum.

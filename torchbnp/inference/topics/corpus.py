@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from scipy import stats
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -140,6 +139,8 @@ def _binomial(levels: Tensor, trials: Tensor, chance: float) -> Tensor:
     drawn = (levels > none).double()
     more = (levels > none * (1 + trials * chance / (1 - chance))).nonzero()[:, 0]
     if len(more):
+        from scipy import stats  # slow to import
+
         found = stats.binom.ppf(levels[more].cpu().numpy(), trials[more].cpu().numpy(), chance)
         drawn[more] = torch.from_numpy(found).to(drawn)
     return drawn

@@ -17,7 +17,7 @@ from torchbnp.inference.topics.posterior import Prior, Topics
 
 _ROUND = 10  # sweeps
 _GRACE = 3  # rounds in which new topics may grow apart before they are judged
-_POLISH, _AVERAGED = 40, 20  # sweeps
+_POLISH, _AVERAGED = 80, 20  # sweeps
 _TRICKLE = 0.03  # of the topics: among many, a few merges a round pass by chance
 _FEW = 4  # merges, of which one is tried alone if together they fail
 _CLEAR = 0.75  # a fit that ends with more of the topics that it tried has no clear number
@@ -175,7 +175,8 @@ class Search:
         left = self.settings.max_sweeps - self._polish - chain.sweeps
         if left <= 0:
             raise _OutOfSweeps
-        chain.advance(min(left, _ROUND))
+        is_young = self._before is None and chain.sweeps < _GRACE * _ROUND
+        chain.advance(min(left, _ROUND), bold=is_young)
         found = judge.assess(chain)
         chain.topics = judge.learn(chain, found)
         self._logs, self._score = found.logs, judge.score(found.logs)
