@@ -59,6 +59,9 @@ nav:
       - scale.md
       - mixtures-pyro.md
       - mixtures-method.md
+  - Topics:
+      - topics.md
+      - topics-method.md
   - Gaussian processes:
       - gp.md
       - gp-kernels.md
@@ -81,6 +84,7 @@ nav:
       - benchmarks/hdp-mixtures.md
       - benchmarks/scale.md
       - benchmarks/families.md
+      - benchmarks/topics.md
       - benchmarks/gp.md
       - benchmarks/nn.md
       - benchmarks/processes.md

@@ -20,6 +20,8 @@ from torchbnp import HDPTopicModel, NaturalELBO
 
 warnings.filterwarnings("ignore", ".*(topics allowed|not converged|The training result)")
 
+ITERATIONS = 1000  # of tomotopy's samplers
+
 
 class Split(NamedTuple):
     """Nine tenths of the documents, and four fifths and one fifth of the others' tokens."""
@@ -72,7 +74,7 @@ def tokens_of(counts):
 
 
 def gibbs(split, size, hierarchical=False):
-    """tomotopy's seconds for 1,000 iterations, its score and its model."""
+    """tomotopy's seconds to train, its score and its model."""
     import tomotopy
 
     if hierarchical:  # its defaults score half a nat lower
@@ -82,7 +84,7 @@ def gibbs(split, size, hierarchical=False):
         model = tomotopy.LDAModel(k=size, eta=0.03, seed=0)
     for tokens in filter(None, tokens_of(split.train)):
         model.add_doc(tokens)
-    seconds, _ = timed(lambda: model.train(1000, workers=torch.get_num_threads()))
+    seconds, _ = timed(lambda: model.train(ITERATIONS, workers=torch.get_num_threads()))
     live = [k for k in range(model.k) if not hierarchical or model.is_live_topic(k)]
     topics = np.full((len(live), split.train.shape[1]), model.eta)
     topics[:, list(map(int, model.used_vocabs))] = [
@@ -138,9 +140,9 @@ def routes(options):
 
     ways = {
         "`partial_fit`, 100 documents at a time": stream,
-        "`NaturalELBO()`, 30 full steps": lambda: svi(NaturalELBO(), 30, None),
-        "`NaturalELBO()`, 100 steps of 256": lambda: svi(NaturalELBO(), 100, 256),
-        "`Trace_ELBO` and Adam, 100 steps of 256": lambda: svi(pyro.infer.Trace_ELBO(), 100, 256),
+        "`NaturalELBO()`, 15 full steps": lambda: svi(NaturalELBO(), 15, None),
+        "`NaturalELBO()`, 50 steps of 256": lambda: svi(NaturalELBO(), 50, 256),
+        "`Trace_ELBO` and Adam, 50 steps of 256": lambda: svi(pyro.infer.Trace_ELBO(), 50, 256),
     }
     models = ((name, way()) for name, way in ways.items())
     rows = ((name, model.num_topics, f"{score(model, split):.3f}") for name, model in models)

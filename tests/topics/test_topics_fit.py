@@ -81,6 +81,11 @@ def test_counts_of_wildly_different_sizes():
         fit.score(counts * 1e14)
 
 
+def test_a_vocabulary_as_large_as_the_corpus_does_not_smooth_the_topics_away():
+    counts = planted(8, 100, words=6000, length=100, beta=0.3, eta=0.05).counts
+    assert abs(HDPTopicModel().fit(counts, seed=0).num_topics - 8) <= 1
+
+
 def test_words_with_no_structure_are_one_topic():
     assert HDPTopicModel().fit(planted(1, 200).counts, seed=0).num_topics == 1
 

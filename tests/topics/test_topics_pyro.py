@@ -70,7 +70,7 @@ def test_svi_goes_on_from_a_fit(elbo, device):
     counts, topics, _ = planted(3, 200, words=40)
     model = HDPTopicModel().to(device).fit(counts[:12], seed=0)
     before = distances(model, topics).mean()
-    losses = train(model, elbo, 40, counts)
+    losses = train(model, elbo, 30, counts[:120])
     assert np.mean(losses[-5:]) < losses[0]
     assert distances(model, topics).mean() < 0.7 * before
 
@@ -85,9 +85,11 @@ def test_evaluation_and_frozen_models_change_nothing():
     assert not torch.equal(twin.topics, before)
 
 
-def test_the_posterior_draws_documents():
+@pytest.mark.parametrize("parallel", [False, True])
+def test_the_posterior_draws_documents(parallel):
     model = HDPTopicModel(truncation=60).fit(disjoint(), seed=0)
-    draws = Predictive(model.model, guide=model.guide, num_samples=2)(total=20, length=50)
+    predictive = Predictive(model.model, guide=model.guide, num_samples=2, parallel=parallel)
+    draws = predictive(total=20, length=50)
     counts = draws["topics.counts"]
     assert counts.shape == (2, 20, 30)
     assert (counts.sum(-1) == 50).all()

@@ -7,7 +7,6 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.runtime import get_plates
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,7 +15,7 @@ from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inference.topics.local import QUICK, document_counts
 from torchbnp.inference.topics.posterior import Topics
 from torchbnp.memory import require_memory
-from torchbnp.models.program import _PYROS_OWN_PLATES, owned_param, record_weights
+from torchbnp.models.program import KeepingShape, owned_param, record_weights, refuse_other_plates
 
 _COPIES = 12  # of each float64 table, with those that autograd keeps
 
@@ -36,16 +35,12 @@ class TopicProgram:
     total: int
 
     def __post_init__(self) -> None:
-        for frame in get_plates():
-            if frame.dim is not None and frame.name not in _PYROS_OWN_PLATES:
-                raise ValueError(
-                    f"the topic model has its own plate, so call it outside {frame.name!r}; "
-                    "for a minibatch, pass total= the number of documents in all"
-                )
+        refuse_other_plates()
 
     def model(self, length: int) -> Tensor | None:
         empty = map(torch.zeros_like, self.topics.whole)
-        log_weights, words = self._sample_globals(*empty)
+        with KeepingShape():
+            log_weights, words = self._sample_globals(*empty)
         record_weights(self.name, log_weights)
         with self.plate() as index, self._scale():
             shares = self._sample_shares(log_weights, None)

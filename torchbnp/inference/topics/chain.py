@@ -14,7 +14,7 @@ from torchbnp.ops.topics import LANES, ROWS, Sweep, scales_for, sweep
 
 _BURST, _WITNESSES = 16.0, 8  # tokens, and documents for each of them
 # A zero-order update is too sure of a rare word's topics, so sweeps smooth more than results do.
-_CAUTION = 3.0
+_CAUTION, _MOST_ADDED = 3.0, 0.2  # a factor, and the most that it adds, as a share of the tokens
 _MOMENTUM = 0.8
 _ROOMY = 2**28  # bytes of shares worth spending to quieten heavy entries
 _WORD_TABLES, _DOCUMENT_TABLES = 10, 4  # held at once, at the most
@@ -80,8 +80,10 @@ class Chain:
             bold: Whether to add no smoothing, as suits topics that have yet to grow apart.
         """
         topics, size = self.topics, len(self.topics)
-        caution = 1.0 if bold or topics.prior.smoothing else _CAUTION
-        eta, prior = caution * topics.smoothing, pad(topics.document_prior, self._extra)
+        eta, prior = topics.smoothing, pad(topics.document_prior, self._extra)
+        if not bold and topics.prior.smoothing is None:
+            room = _MOST_ADDED * self._tokens / (size * self.corpus.num_words)
+            eta += min((_CAUTION - 1) * eta, room)
         units, mean = 1 / self._scales[:, None], None
         for done in range(sweeps):
             # Words are updated all at once, which is slow to converge without momentum.
