@@ -116,6 +116,29 @@ def test_an_unseen_category_counts_as_missing_and_is_kept(model):
         assert float(codes.log_prob([[7]])) == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.parametrize("kind", [DPMixture, HDPMixture])
+def test_more_training_adds_new_categories(kind, device):
+    model, table = kind().to(device), PENGUINS.drop(columns="year")
+    for start in range(0, 344, 43):  # the species come in turn
+        batch = table[start : start + 43]
+        model.partial_fit(batch, batch.island if kind is HDPMixture else None, seed=0)
+        model = reloaded(model, kind().to(device))
+    assert model.categories["species"] == ("Adelie", "Gentoo", "Chinstrap")
+    guesses = model.conditional(table, target="species").mean.long().cpu()
+    assert (np.array(model.categories["species"])[guesses] == table.species).mean() > 0.97
+    with pytest.raises(ValueError, match="'species' holds 3 in row 0, but no label"):
+        model.partial_fit(torch.tensor([[3.0, 0, 40, 18, 190, 4000, 0]]))
+
+
+def test_new_codes_keep_the_counts_of_rows_that_are_gone():
+    model = DPMixture("categorical").fit([[0, 1]] * 300, seed=0)
+    model.partial_fit([[2, 1]] * 100, seed=0).partial_fit([[2, 3]] * 100, seed=0)
+    first, second = (model.weights @ found for found in model.category_probabilities.values())
+    np.testing.assert_allclose(first, [0.6, 0, 0.4], atol=0.02)
+    np.testing.assert_allclose(second, [0, 0.8, 0, 0.2], atol=0.02)
+    assert model.fit([[4, 1]] * 9, warm_start=True, seed=0).categories[0] == (0, 1, 2, 3, 4)
+
+
 def test_a_state_restores_the_product_and_its_labels(model):
     opened = reloaded(model, DPMixture("poisson"))
     assert opened.categories == model.categories

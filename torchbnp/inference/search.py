@@ -83,6 +83,10 @@ class Search:
     ) -> None:
         self.mixture, self.rows, self.settings = mixture, rows, settings
         self.moves, self.report = moves, report
+        self._for_passes: tuple[Mixture, Data] = mixture, rows
+        if isinstance(rows, Rows):
+            family, x = mixture.family.for_passes(rows.x)
+            self._for_passes = replace(mixture, family=family), replace(rows, x=x)
         # The table need not be that of any responsibilities, so its bound counts for nothing.
         self.state = summarize(mixture, start.table, -torch.inf, start.ids)
         self.objective = -torch.inf
@@ -133,7 +137,7 @@ class Search:
         return True
 
     def _try(self, move: str) -> bool:
-        state, accepted = getattr(self.moves, move)(self.mixture, self.rows, self.state)
+        state, accepted = getattr(self.moves, move)(*self._for_passes, self.state)
         if accepted:
             new = state.ids < 0
             ids = (self._next_id + new.cumsum(0) - 1).where(new, state.ids)
@@ -154,7 +158,7 @@ class Search:
                 raise _OutOfSteps
             self._steps += 1
             before, state = self.objective, self._without_empty(self._after_epoch(self.state))
-            self._accept("step", step(self.mixture, self.rows, state))
+            self._accept("step", step(*self._for_passes, state))
             self._is_settled = self.objective - before < least
 
     def _after_epoch(self, state: State) -> State:

@@ -33,8 +33,7 @@ _CHOOSING_ROWS = 2**16  # from which the family is chosen, where no process has 
 def open_table(model: MixtureModule, given: Part, is_warm: bool) -> tuple[Mixture, Rows, Schema]:
     """For one table in memory. If ``is_warm``, the model's columns and groups are kept."""
     if is_warm:
-        rows, schema = model._read(given.x, given.sample_weight), model._require_fitted()
-        mixture = model._mixture.fork()
+        mixture, rows, schema = model._read_more(given.x, given.sample_weight)
     else:
         rows, schema = model._read_new(given.x, given.sample_weight)
         mixture = model._fresh(rows, schema)

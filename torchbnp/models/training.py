@@ -217,7 +217,9 @@ class MixtureModel(MixtureQueries):
     def _widen(self, table: Tensor, mixture: Mixture) -> Tensor:
         counts, statistics = self._mixture.parts(table)
         added = mixture.allocation.width - counts.shape[-1]
-        return torch.cat([counts, pad(statistics, (added, 0))], -1) if added else table
+        carried = mixture.family.carry(statistics, self.family)
+        is_same = not added and carried is statistics
+        return table if is_same else torch.cat([counts, pad(carried, (added, 0))], -1)
 
     def _admitting(self, rows: Rows, groups: Any) -> tuple[Mixture, Rows]:
         """This mixture, or a copy if the rows have new groups; and the rows with their groups."""
