@@ -48,7 +48,8 @@ def log_kernels(
     if diagonal:
         z, precisions = units.standardize(x).mT, whiteners.square()
         constants = constants - (precisions * means.square()).sum(-1)
-        return (constants[..., None] + 2 * precisions * means @ z - precisions @ z.square()).mT
+        linear = _product(2 * precisions * means, z)
+        return (constants[..., None] + linear - _product(precisions, z.square())).mT
     affine = torch.cat([-whiteners @ means[..., None], whiteners], -1).flatten(-3, -2)
     parts = [
         (affine @ _augment(rows, units).mT).square().unflatten(-2, (count, dim)).sum(-2)
@@ -93,7 +94,7 @@ def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
         total = fused.moments(x, *units, weights.flatten(0, -2), diagonal)
     elif diagonal:
         z = _augment(x, units)
-        total = weights.double() @ torch.cat([z, z.square()], -1)
+        total = torch.cat([_product(weights.double(), part) for part in (z, z.square())], -1)
     else:
         step = rows_per_chunk(count * size, x.device)
         total = x.new_zeros((), dtype=torch.float64)
@@ -103,6 +104,11 @@ def moments(x: Tensor, units: Units, weights: Tensor, diagonal: bool) -> Tensor:
             total = total + weighted.flatten(-3, -2) @ z
     total = total.reshape(*weights.shape[:-1], -1, size)
     return torch.cat([total[..., 0, :], total[..., 1:, 1:].flatten(-2)], -1)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right``, which would copy ``right`` along each dimension that it broadcasts in."""
+    return left @ right if right.ndim == 2 else torch.einsum("...ij,...jk", left, right)
 
 
 def _augment(x: Tensor, units: Units) -> Tensor:
