@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gpytorch import kernels, means
+from matplotlib.figure import Figure
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
@@ -25,7 +26,7 @@ from sklearn.utils.estimator_checks import (
 
 from tests.gp.gp_reference import wave
 from tests.planted import planted
-from torchbnp import DPMixture
+from torchbnp import DPMixture, plot
 from torchbnp.estimators import DPGaussianMixture, GPRegressor, HDPTopics
 
 ESTIMATORS = [DPGaussianMixture(), GPRegressor(), HDPTopics()]
@@ -156,3 +157,25 @@ def test_a_failed_fit_leaves_the_earlier_one(estimator, wrong, message):
     with pytest.raises((TypeError, ValueError), match=message):
         estimator.set_params(**wrong).fit(X[:, :2], LABELS)
     np.testing.assert_array_equal(estimator.predict(X), before)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_frames_names_reach_the_model_and_its_plots(library):
+    rng = np.random.default_rng(0)
+    x = rng.poisson(1 + 9 * np.eye(2)[np.arange(40) % 2])
+    frame = pytest.importorskip(library).DataFrame({"owl": x[:, 0], "elk": x[:, 1]})
+    mixture = DPGaussianMixture(random_state=0).fit(frame).partial_fit(frame)
+    regressor = GPRegressor(optimizer=None).fit(frame, x[:, 0])
+    topics = HDPTopics(random_state=0).fit(frame).partial_fit(frame)
+    assert mixture.model_.columns == regressor.model_.columns == ("owl", "elk")
+    assert topics.model_.vocabulary == ("owl", "elk")
+    np.testing.assert_array_equal(
+        mixture.model_.predict(frame[["elk", "owl"]]), mixture.predict(frame)
+    )
+
+    ax = Figure().subplots()
+    assert plot.clusters(mixture, frame, ax=ax).get_ylabel() == "elk"
+    assert plot.gp(regressor, column="elk", ax=ax).get_xlabel() == "elk"
+    assert "owl" in plot.topic_words(topics, ax=ax).get_yticklabels()[0].get_text()
+    with pytest.raises(TypeError, match="not a Pipeline"):
+        plot.sticks(make_pipeline(mixture))

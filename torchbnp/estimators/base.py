@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
@@ -13,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from torchbnp.inputs import as_count
+from torchbnp.inputs.tables import as_frame
 
 Array = NDArray[Any]
 FLOATS = (np.float64, np.float32)
@@ -63,6 +65,18 @@ class Adapter(BaseEstimator):
         with self._undone_on_failure():
             self.model_ = self.model_ if goes_on else self._new_model()
             yield self.model_, self._validated(X, reset=not goes_on)
+
+    @property
+    def _names(self) -> list[str] | None:
+        names = list(getattr(self, "feature_names_in_", ()))
+        return names if 0 < len(names) == len(set(names)) else None
+
+    def _named(self, rows: Array, X: Any) -> Any:
+        """The checked ``rows`` of a frame ``X`` as a frame again, so the model keeps its names."""
+        frame = as_frame(X)
+        if frame is None or self._names is None:
+            return rows
+        return nw.from_numpy(rows, self._names, backend=frame.implementation).to_native()
 
     def _new_model(self) -> Any:
         raise NotImplementedError

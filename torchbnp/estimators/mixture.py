@@ -86,7 +86,7 @@ class DPGaussianMixture(DensityMixin, Adapter):
         """Find the components of ``N x D`` rows. A row of weight ``w`` counts as ``w`` copies."""
         with self._training(X, self.warm_start) as (model, rows):
             model.fit(
-                rows,
+                self._named(rows, X),
                 sample_weight=_weights(sample_weight, rows),
                 seed=seed_of(self.random_state),
                 restarts=as_count(self.n_init, "n_init"),
@@ -101,8 +101,8 @@ class DPGaussianMixture(DensityMixin, Adapter):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch of a stream, adding components as new clusters appear."""
         with self._training(X, goes_on=True) as (model, rows):
-            weights = _weights(sample_weight, rows)
-            model.partial_fit(rows, sample_weight=weights, seed=seed_of(self.random_state))
+            weights, seed = _weights(sample_weight, rows), seed_of(self.random_state)
+            model.partial_fit(self._named(rows, X), sample_weight=weights, seed=seed)
         return self
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:

@@ -61,8 +61,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, Adapter):
         if self.optimizer not in ("lbfgs", None):
             raise ValueError(f"optimizer must be 'lbfgs' or None, not {self.optimizer!r}")
         with self._undone_on_failure():
-            X, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-            model = self._new_model()
+            rows, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+            model, X = self._new_model(), self._named(rows, X)
             if self.optimizer is None:
                 self.model_ = model.condition(X, y, noise_variance=self.alpha).eval()
             else:

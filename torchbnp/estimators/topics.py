@@ -58,6 +58,7 @@ class HDPTopics(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
         with self._training(X, goes_on=False) as (model, counts):
             model.fit(
                 counts,
+                vocabulary=self._names,
                 seed=seed_of(self.random_state),
                 max_sweeps=as_count(self.max_iter, "max_iter"),
                 tolerance=self.tol,
@@ -68,7 +69,7 @@ class HDPTopics(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from more documents. The number of topics, and so of output columns, may change."""
         with self._training(X, goes_on=True) as (model, counts):
-            model.partial_fit(counts, seed=seed_of(self.random_state))
+            model.partial_fit(counts, vocabulary=self._names, seed=seed_of(self.random_state))
         return self
 
     def transform(self, X: Any) -> Array:

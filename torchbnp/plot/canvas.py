@@ -26,6 +26,15 @@ def axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
+def unwrapped(source: Any) -> Any:
+    """The model inside a scikit-learn estimator, and anything else as it is."""
+    if not hasattr(type(source), "get_params"):
+        return source
+    if not hasattr(type(source), "_fitted"):
+        raise TypeError(f"pass a torchbnp model or estimator, not a {type(source).__name__}")
+    return source._fitted
+
+
 def colours(components: Any) -> Array:
     """A component has the same colour in every figure."""
     return _COLOURS[np.asarray(components) % len(_COLOURS)]

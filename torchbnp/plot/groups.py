@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from torchbnp.plot.canvas import PLAIN, array, axes, colours
+from torchbnp.plot.canvas import PLAIN, array, axes, colours, unwrapped
 
 _MOST_LABELS = 40
 _LEAST_NUMBERED = 0.04  # a narrower bar has no room for its component's number
@@ -25,6 +25,7 @@ def group_weights(
         level: Which column of a model's nested groups.
         ax: Where to draw.
     """
+    source = unwrapped(source)
     if hasattr(source, "level_weights"):
         labels = source.level_labels(level) if labels is None else labels
         source = source.level_weights(level)

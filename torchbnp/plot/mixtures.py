@@ -28,6 +28,7 @@ from torchbnp.plot.canvas import (
     interval,
     name_of,
     percent,
+    unwrapped,
 )
 
 _MOST_POINTS = 50_000
@@ -54,6 +55,7 @@ def clusters(
         level: The share of a component that its ellipse holds.
         ax: Where to draw.
     """
+    model = unwrapped(model)
     if columns is not None and (isinstance(columns, str) or len(columns) != 2):
         raise ValueError(f"columns must be two names or positions, not {columns!r}")
     schema, pair = schema_of(model), _numeric_columns(model, columns, 2)
@@ -105,6 +107,7 @@ def density(
         level: The band's probability.
         ax: Where to draw.
     """
+    model = unwrapped(model)
     if not hasattr(model, "family"):
         raise TypeError(f"density takes a DPMixture or HDPMixture, not a {type(model).__name__}")
     [place] = _numeric_columns(model, None if column is None else [column], 1)

@@ -9,7 +9,7 @@ import torch
 from matplotlib.axes import Axes
 
 from torchbnp.inputs import Schema, as_table
-from torchbnp.plot.canvas import PLAIN, Array, array, axes, check_level, name_of, percent
+from torchbnp.plot.canvas import PLAIN, Array, array, axes, check_level, name_of, percent, unwrapped
 
 
 @torch.no_grad()
@@ -39,6 +39,7 @@ def gp(
         prior: Whether to draw the prior in place of the posterior.
         ax: Where to draw.
     """
+    model = unwrapped(model)
     if not 0 <= output < len(model._each):
         raise ValueError(f"output must be a position below {len(model._each)}, not {output!r}")
     single = model._each[output]

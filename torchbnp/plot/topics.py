@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from torchbnp.inputs import as_count
-from torchbnp.plot.canvas import PLAIN, array, axes, colours
+from torchbnp.plot.canvas import PLAIN, array, axes, colours, unwrapped
 
 
 def topic_words(
@@ -27,6 +27,7 @@ def topic_words(
         relevance: How words are ranked, as in ``top_words``.
         ax: Where to draw.
     """
+    model = unwrapped(model)
     words = model.top_words(as_count(num_words, "num_words"), relevance)
     if topic is None:
         lengths = array(model.weights)[: as_count(num_topics, "num_topics")]

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from torchbnp.plot.canvas import axes
+from torchbnp.plot.canvas import axes, unwrapped
 
 
 def history(model: Any, *, ax: Axes | None = None) -> Axes:
@@ -17,6 +17,7 @@ def history(model: Any, *, ax: Axes | None = None) -> Axes:
         model: A mixture; or a topic model, whose score on withheld words is drawn instead.
         ax: Where to draw.
     """
+    model = unwrapped(model)
     records = getattr(model, "history", None)
     if not records:
         name = type(model).__name__

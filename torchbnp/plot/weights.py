@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from torch.distributions import Distribution
 
-from torchbnp.plot.canvas import GREY, PLAIN, array, axes, colours, interval, percent
+from torchbnp.plot.canvas import GREY, PLAIN, array, axes, colours, interval, percent, unwrapped
 from torchbnp.seeding import seeded
 
 _DRAWS = 2000
@@ -26,6 +26,7 @@ def sticks(source: Any, *, level: float = 0.9, ax: Axes | None = None) -> Axes:
         level: The intervals' probability.
         ax: Where to draw.
     """
+    source = unwrapped(source)
     if hasattr(source, "atoms"):
         if source.atoms.ndim != 1:
             raise ValueError("pass one random measure on the line, not a batch or one on vectors")
