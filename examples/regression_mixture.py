@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from torchbnp import DPMixture
+from torchbnp import DPMixture, plot
 
 rng = np.random.default_rng(0)
 line, x = rng.integers(3, size=450), rng.uniform(-3, 3, 450)
@@ -14,9 +14,9 @@ rows = np.column_stack([x, y])
 model = DPMixture("linear_regression").fit(rows, seed=0)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained", sharey=True)
-labels, found = model.predict(rows).numpy(), model.estimates
+plot.clusters(model, rows, ax=left)
+found = model.estimates
 for k in range(model.num_components):
-    left.scatter(*rows[labels == k].T, s=8, alpha=0.5, color=f"C{k}")
     left.axline(
         (0, float(found["intercepts"][k])), slope=float(found["coefficients"][k]), c=f"C{k}"
     )

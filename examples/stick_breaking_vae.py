@@ -8,6 +8,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from torchbnp import plot
 from torchbnp.nn import StickBreaking
 
 EPOCHS = 2 if os.environ.get("TORCHBNP_QUICK") else 150
@@ -39,9 +40,11 @@ with torch.no_grad():
 used = (weights.cumsum(-1) < 0.99).sum(-1) + 1
 print(f"loss {losses[0]:.0f} to {losses[-1]:.0f}; {used.min()} to {used.max()} sticks a digit")
 
-figure, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 3.5), layout="constrained")
+figure, ((left, right), (mean, middle)) = plt.subplots(2, 2, figsize=(10, 6), layout="constrained")
 left.plot(losses, linewidth=0.7)
 left.set(xlabel="step", ylabel="−ELBO of a digit")
+plot.sticks(weights, ax=mean).set(xlabel="stick", ylabel="weight in a code")
+mean.legend(["90% of digits"])
 middle.bar(range(STICKS + 1), used.bincount(minlength=STICKS + 1).numpy())
 middle.set(xlabel="sticks that hold 99% of a code", ylabel="digits")
 right.imshow(torch.cat([torch.cat(list(row.view(-1, 8, 8)), 1) for row in rows]), cmap="gray_r")
