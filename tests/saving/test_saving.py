@@ -276,3 +276,8 @@ def test_a_file_written_without_checksums_opens(path, mixture):
     finally:
         torch.serialization.set_crc32_options(True)
     assert torchbnp.load(path).num_components == 2
+
+
+def test_a_numpy_flag_from_a_parameter_grid_is_saved(path):
+    torchbnp.save(GPRegression(standardize=np.False_), path)
+    assert torchbnp.load(path).standardize is False

@@ -63,7 +63,7 @@ class GPState(gpytorch.models.ExactGP):
         self.covar_module: Any = None if name else adopt(kernel, Kernel, "kernel")
         self.outputs: Any = nn.ModuleList()
         self.register_buffer("target_scale", torch.ones((), dtype=torch.float64))
-        self.standardize = standardize
+        self.standardize = bool(standardize)
         self.columns: Columns | None = None
         self.converged: bool | None = None
         self._kernel_name = name
