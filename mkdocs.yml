@@ -21,7 +21,7 @@ hooks: [docs/hooks.py]
 
 validation:
   anchors: warn
-  omitted_files: info
+  omitted_files: warn
 
 markdown_extensions:
   - pymdownx.arithmatex: {generic: true}
