@@ -152,22 +152,25 @@ def test_a_stream(table, kind, batches):
 
 @searched
 @given(
-    tables.filter(lambda table: table.is_usual),
+    tables.filter(lambda table: table.scale > 1e-38),  # counts are kept in float32
     st.sampled_from([0.05, 0.5, 1.0]),
     st.sampled_from([None, 1, 3]),
 )
 def test_a_topic_model(table, density, truncation):
-    counts = np.abs(table._replace(scale=min(table.scale, 1), offset=0).make())
+    counts = np.abs(table.make())
     counts *= np.random.default_rng(table.seed).random(counts.shape) < density
     counts[0, 0] = max(counts[0, 0], 1)
-    with refusing_only_extremes(table):
-        model = HDPTopicModel(truncation=truncation).fit(counts, seed=0, max_sweeps=50)
-        shares = model.partial_fit(counts, seed=0).transform(counts)
-        for rows in (shares, model.topics, model.weights[None]):
-            assert (rows >= 0).all()
-            assert np.allclose(rows.sum(1), 1, atol=1e-4)
-        assert np.allclose(model.transform(counts[-1:]), shares[-1:], atol=1e-4)
-        assert -1e3 < model.score(counts, counts) < 1e-4
+    if float(counts.max()) > 1e15:
+        with pytest.raises(ValueError, match="rescale"):
+            HDPTopicModel().fit(counts)
+        return
+    model = HDPTopicModel(truncation=truncation).fit(counts, seed=0, max_sweeps=50)
+    shares = model.partial_fit(counts, seed=0).transform(counts)
+    for rows in (shares, model.topics, model.weights[None]):
+        assert (rows >= 0).all()
+        assert np.allclose(rows.sum(1), 1, atol=1e-4)
+    assert np.allclose(model.transform(counts[-1:]), shares[-1:], atol=1e-4)
+    assert -1e3 < model.score(counts, counts) < 1e-4
 
 
 def codes(x, size):
