@@ -306,3 +306,8 @@ def test_a_known_number_of_components_is_kept(count):
     assert model.num_components == count
     coarse, fine = (found, labels) if count <= 4 else (labels, found)
     assert all(len(set(coarse[fine == k].tolist())) == 1 for k in set(fine.tolist()))
+
+
+def test_a_rare_cluster_in_much_data_is_found():
+    x, _ = planted([100_000] * 3 + [100], dim=8, separation=6)
+    assert DPMixture().fit(x.astype(np.float32), seed=0).num_components == 4

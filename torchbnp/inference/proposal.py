@@ -6,7 +6,7 @@ from torch import Tensor
 from torchbnp.inference.company import Company
 from torchbnp.inference.kmeans import kmeans
 from torchbnp.inference.mixture import Mixture
-from torchbnp.inference.pursuit import bisect
+from torchbnp.inference.pursuit import bisect, peel, whitened
 from torchbnp.inference.reservoir import Members
 from torchbnp.inference.sweep import State
 from torchbnp.ops.softmax import Assignment, assign
@@ -16,6 +16,7 @@ _METRICS = [0, 1, 1, 0]  # whitened, or not
 _LEAST_ROWS = 0.5  # below which a part is no part
 _LLOYD_STEPS = 4
 _EM_STEPS = 2
+_SPARSE = 16  # rows for each sampled one, beyond which a cluster may be too rare for other starts
 
 
 def propose(
@@ -42,8 +43,10 @@ def propose(
     counts = MANY if wide else (2,) if can_pursue else (2, 2)
     shares = kmeans(points, plain.expand(-1, len(counts), -1), counts, _LLOYD_STEPS, generator)
     if can_pursue:
-        pursued = bisect(mixture.family.embed(members.x, whiten=False), weights[:, 0], generator)
-        shares = torch.cat([shares, pursued[:, None]], 1)
+        white = whitened(mixture.family.embed(members.x, whiten=False), weights[:, 0])
+        shares = torch.cat([shares, bisect(*white, generator)[:, None]], 1)
+        if members.inflation.max() > _SPARSE:
+            shares = torch.cat([shares, peel(*white)[:, None]], 1)
     if company is not None and not wide:  # parts that overlap may still belong to different groups
         by_group = kmeans(company.means(points), plain, (2,), _LLOYD_STEPS, generator)
         shares = torch.cat([shares, by_group], 1)
