@@ -127,3 +127,17 @@ def test_bad_batches_name_their_cause_and_change_nothing(x, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         model.fit(x, **options)
     assert torch.equal(model.means, means)
+
+
+@pytest.mark.parametrize("site", [int, str])
+def test_a_loader_collates_nested_labels_in_batches_of_any_size(site):
+    x, groups, _, _ = planted_groups([13] * 4, 2, 2)
+    rows = [(row, (site(5 + g // 2), g)) for row, g in zip(x, groups.tolist(), strict=True)]
+    model = HDPMixture().fit(DataLoader(rows, 10), seed=0)  # the last has as many rows as levels
+    assert model.group_labels == sorted({path for _, path in rows})
+
+
+def test_a_memory_map_takes_a_tuple_of_columns(tmp_path):
+    x, groups, _, _ = planted_groups([501, 501], 2, 2)
+    model = HDPMixture().fit(mapped(x, tmp_path), (groups + 5, pd.Series(groups)), seed=0)
+    assert model.group_labels == [(5, 0), (6, 1)]

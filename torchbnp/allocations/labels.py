@@ -28,11 +28,7 @@ def label_columns(
     One label, or a tuple of one for each of up to ``depth`` levels, stands for every row and gives
     columns of one. A data frame whose columns are the first of ``names`` is put in their order.
     """
-    if (
-        isinstance(groups, tuple | list)
-        and 0 < len(groups) != rows
-        and all(_is_column(c, rows) for c in groups)
-    ):
+    if are_columns(groups, rows):
         return [label_columns(column, rows, 0, None)[0][0] for column in groups], None
     if isinstance(groups, tuple) and 0 < len(groups) <= depth and not isinstance(groups[0], tuple):
         return [np.array([label], dtype=object) for label in groups], None
@@ -59,6 +55,12 @@ def label_columns(
     if len(columns[0]) != rows:
         raise ValueError(f"groups has {len(columns[0]):,} entries for {rows:,} rows")
     return columns, found
+
+
+def are_columns(groups: Any, rows: int) -> bool:
+    """Whether ``groups`` holds a column for each level. A square list is taken as rows."""
+    may_be = isinstance(groups, tuple) or (isinstance(groups, list) and len(groups) != rows)
+    return may_be and len(groups) > 0 and all(_is_column(column, rows) for column in groups)
 
 
 def _is_column(value: Any, rows: int) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 
+from torchbnp.allocations.labels import are_columns
 from torchbnp.inference.stream import block_cells
 from torchbnp.inputs import as_table
 
@@ -72,7 +74,9 @@ class Parts(Iterable[tuple[int, Part]]):
                 batch = next(batches, None)
             if batch is None:
                 return
-            yield self._unpacked(batch)
+            part = self._unpacked(batch)
+            is_collated = getattr(self.given.x, "collate_fn", None) is default_collate
+            yield part._replace(groups=_uncollated(part.groups)) if is_collated else part
 
     def _unpacked(self, batch: Any) -> Part:
         if isinstance(batch, Mapping):
@@ -91,14 +95,29 @@ class Parts(Iterable[tuple[int, Part]]):
         return Part(batch[0], batch[1] if self.is_grouped and len(batch) > 1 else None)
 
     def _slices(self) -> Iterator[Part]:
-        x = self.given.x
-        for name, column in self.given._asdict().items():
+        x, groups, weights = self.given
+        is_path = isinstance(groups, tuple) and len(groups) != len(x)  # one label for each level
+        levels = groups if is_path or are_columns(groups, len(x)) else ()
+        named = [("sample_weight", weights), *(("groups", c) for c in levels or [groups])]
+        for name, column in named:
             if _is_column(column) and len(column) != len(x):
                 raise ValueError(f"{name} has {len(column):,} entries for {len(x):,} rows")
         step = max(1, block_cells(self.device) // math.prod(x.shape[1:]))
         for start in range(0, len(x), step):
             rows = slice(start, start + step)
-            yield Part(*(getattr(c, "iloc", c)[rows] if _is_column(c) else c for c in self.given))
+            labels = tuple(_sliced(c, rows) for c in levels) or _sliced(groups, rows)
+            yield Part(x[rows], labels, _sliced(weights, rows))
+
+
+def _uncollated(groups: Any) -> Any:
+    """A ``DataLoader`` turns its rows' tuples into a list of columns, with text in tuples."""
+    if isinstance(groups, list) and all(map(_is_column, groups)):
+        return tuple(list(column) if isinstance(column, tuple) else column for column in groups)
+    return groups
+
+
+def _sliced(value: Any, rows: slice) -> Any:
+    return getattr(value, "iloc", value)[rows] if _is_column(value) else value
 
 
 def _has_shape(value: Any) -> bool:
