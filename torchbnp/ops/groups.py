@@ -21,6 +21,9 @@ def sum_by_group(total: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
         sums = total if total.is_contiguous() else total.new_zeros(total.shape)
         fused.sum_by_group(sums.view(len(flat), -1), flat, groups)
         return total if sums is total else total.add_(sums)
+    if total.shape[-1] <= weights.shape[-1]:  # on a GPU, additions to so few cells would queue
+        is_member = groups[:, None] == torch.arange(total.shape[-1], device=groups.device)
+        return total.add_(weights.mT.double() @ is_member.double())
     return total.index_add_(-1, groups, weights.mT.double())
 
 
