@@ -81,7 +81,9 @@ def test_a_file_of_anything_else_is_refused_and_kept(tmp_path):
     kept = path.read_bytes()
     for model, rows, message in [
         (DPMixture(), x[1:], "number of rows"),
-        (DPMixture(), x + 1, "checksum"),
+        (DPMixture(), x + 1e-4, "data's moments differ"),
+        (DPMixture(), -x, "data's moments differ"),
+        (DPMixture(), x[:, ::-1], "data's moments differ"),
         (DPMixture("diag"), x, "settings"),
         (DPMixture(concentration=3), x, "settings"),
     ]:
@@ -93,3 +95,17 @@ def test_a_file_of_anything_else_is_refused_and_kept(tmp_path):
         DPMixture().fit(x, checkpoint=path)
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         DPMixture().fit(np.ones(3), checkpoint=tmp_path / "absent" / "fit.pt")
+
+
+def test_a_loader_resumes_with_new_noise_but_not_with_other_data(tmp_path, records):
+    def standardised(seed):
+        x = planted([500] * 3, dim=3, seed=seed)[0]
+        return (x - x.mean(0)) / x.std(0)
+
+    x, options = standardised(0), {"checkpoint": tmp_path / "fit.pt", "seed": np.int64(0)}
+    DPMixture().fit(np.split(x, 3), **options)
+    records.clear()
+    DPMixture().fit(np.split(np.random.default_rng(0).normal(x, 0.05), 5), **options)
+    assert not records
+    with pytest.raises(ValueError, match="data's moments differ"):
+        DPMixture().fit(np.split(standardised(1), 3), **options)

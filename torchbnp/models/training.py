@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torchbnp.allocations import Allocation
 from torchbnp.families import Family
 from torchbnp.files import PathLike
-from torchbnp.inference.checkpoint import EVERY, Checkpoint
+from torchbnp.inference.checkpoint import EVERY, Checkpoint, identify
 from torchbnp.inference.data import Data
 from torchbnp.inference.fit import Fit, Outcome
 from torchbnp.inference.mixture import Mixture
@@ -109,10 +109,12 @@ class MixtureModel(MixtureQueries):
             if is_warm and data.ranks.size > 1:  # the start is the first rank's
                 state, warm = data.ranks.from_first(lambda: (mixture.state(), warm))
                 mixture.load_state(state)
-            identity = {} if checkpoint is None else _identity(mixture, data, is_loader)
-            identity |= {"model": self._saved_as, "seed": seed and int(seed), "moves": bool(moves)}
-            identity["tolerance"] = float(tolerance)
-            kept = Checkpoint(checkpoint, identity, checkpoint_every, data.ranks)
+            identity: dict[str, Any] = {"model": self._saved_as, "tolerance": float(tolerance)}
+            identity |= {"seed": None if seed is None else int(seed), "moves": bool(moves)}
+            if checkpoint is not None:
+                identity |= {**identify(data, may_vary=is_loader), "settings": mixture.settings()}
+            ranks = replace(ranks, device=data.device)
+            kept = Checkpoint(checkpoint, identity, checkpoint_every, ranks)
             fit = Fit(mixture, data, settings, make_generator(own_seed, data.device), kept)
             try:
                 with torch.inference_mode():
@@ -266,21 +268,6 @@ class MixtureModel(MixtureQueries):
         self._adopt(
             mixture, first.extrapolated(mixture, _total(total, len(x)) / len(x)), rows, schema
         )
-
-
-def _identity(mixture: Mixture, data: Data, is_loader: bool) -> dict[str, Any]:
-    """What a checkpoint must share with this fit. A loader's rows may differ from run to run."""
-    total = torch.zeros((), dtype=torch.float64, device=data.device)
-    for chunk in () if is_loader else data.chunks(1):
-        sums = chunk.x.abs().nansum(1, dtype=torch.float64)
-        total += (sums if chunk.groups is None else sums * (chunk.groups + 1)).sum()
-    return {
-        "number of rows": len(data),
-        "number of columns": data.dim,
-        "total weight": float(data.mass),
-        "checksum": float(*data.ranks.sum(total)),
-        "settings": mixture.settings(),
-    }
 
 
 def _total(total: int | None, rows: int) -> int:
