@@ -1,5 +1,7 @@
 """The prior's densities, bounds and draws, against SciPy and Monte Carlo."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.distributions import (
 
 from tests.planted import planted
 from torchbnp.nn import DPMixturePrior
+from torchbnp.nn.encodings import Encoding
 
 KINDS = ["full", "tied", "diag", "spherical"]
 
@@ -115,3 +118,35 @@ def test_bad_input_is_named():
         prior.update([[1.0, 2.0, 3.0]])
     with pytest.raises(MemoryError, match='family="diag"'):
         DPMixturePrior(100_000)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("family", "dim"), [("full", 5), ("full", 1), ("diag", 5)])
+def test_the_fused_form_has_the_plain_ones_values_and_derivatives(family, dim, dtype):
+    z = torch.tensor(planted([150, 100, 51], dim)[0], dtype=dtype)
+    prior, groups = DPMixturePrior(dim, family, num_groups=2), torch.arange(len(z)) % 2
+    prior.update(z, groups, moves=True)
+    slots, weights = prior.distribution().slots, torch.rand(len(z), dtype=dtype)
+    loc = z.lerp(z.flip(0), weights[:, None]).requires_grad_()
+    scale = (torch.rand_like(z) + 0.1).requires_grad_()
+
+    def derivatives(values, inputs):
+        first = torch.autograd.grad(values, inputs, weights, retain_graph=True)
+        again = torch.autograd.grad(values, inputs, weights, create_graph=True)
+        return values, first, torch.autograd.grad(sum(g.sum() for g in again), inputs)
+
+    for inputs, labels in product([(loc,), (loc, scale)], [None, groups, groups[1]]):
+        fused, plain = (kl(Encoding(*inputs), labels) for kl in (slots.kl, slots.plain_kl))
+        assert "Fused" in fused.grad_fn.name()
+        expected = derivatives(plain, inputs)
+        torch.testing.assert_close(derivatives(fused, inputs), expected, atol=1e-5, rtol=1e-5)
+    assert prior.log_prob(loc * torch.nan).isnan().all()
+
+
+def test_many_rows_are_scored_in_pieces(monkeypatch):
+    prior, groups = DPMixturePrior(3, num_groups=2), torch.arange(50) % 2
+    q = MultivariateNormal(5 * torch.randn(4, 50, 3), torch.eye(3))
+    prior.update(q, groups, moves=True)
+    whole = prior.kl(q, groups), prior.log_prob(q.loc)
+    monkeypatch.setattr("torchbnp.nn.latent_mixture.rows_per_chunk", lambda *_: 7)
+    torch.testing.assert_close((prior.kl(q, groups), prior.log_prob(q.loc)), whole)

@@ -146,3 +146,27 @@ def test_a_wide_space_is_clustered_by_its_used_columns_and_keeps_its_scale():
         prior.update(Normal(means, 1.0), moves=True)
     assert adjusted_rand_score(labels, prior.predict(means)) == 1
     np.testing.assert_allclose(prior.covariances.diagonal(0, 1, 2)[:, 3:], 1, atol=0.25)
+
+
+def test_copies_are_counted_though_the_first_epochs_codes_were_elsewhere():
+    x, _ = planted([40, 30, 20], 4)
+    x, prior = torch.tensor(x), DPMixturePrior(4)
+    for epoch in range(12):
+        for index in torch.randperm(len(x)).split(15):
+            scale = 1.0 if epoch >= 6 else 10.0 ** (epoch - 9)
+            prior.update(scale * (x[index] + 0.01 * torch.randn(15, 4)), moves=False)
+    prior.update(x[:15], moves=True)
+    assert prior.num_components == 3
+    assert prior._tracker.components.table[:, 0].sum() < 135
+
+
+@pytest.mark.parametrize("family", ["diag", "spherical"])
+def test_diagonal_components_do_not_tile_slanted_clusters(family, device):
+    labels, along = torch.randint(3, (900,)), torch.randn(900, 1) * torch.randn(24) / 2
+    means = (6 * torch.randn(3, 24)[labels] + along).to(device)
+    prior = DPMixturePrior(24, family).to(device)
+    for _ in range(2):
+        prior.update(Normal(means, 0.3), moves=True)
+    assert prior.num_components == 3
+    assert adjusted_rand_score(labels, prior.predict(means).cpu()) == 1
+    assert prior.covariances[0].tril(-1).eq(0).all()

@@ -1,6 +1,7 @@
 """A Gaussian mixture laid out so that scoring a batch takes a few matrix products."""
 
 import math
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,8 +18,10 @@ from torch.distributions import (
 )
 from torch.nn.functional import linear, pad
 
+from torchbnp.distributions.eager import is_eager, worth_a_branch
 from torchbnp.distributions.normal_wishart import invert_tril
 from torchbnp.nn.encodings import Encoding, read_gaussian, read_points
+from torchbnp.ops.dispatch import fused_module, rows_per_chunk
 
 _LEAST_CAPACITY = 16
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
@@ -72,6 +75,20 @@ class Slots(NamedTuple):
 
     def log_joint(self, encoding: Encoding, groups: Tensor | None = None) -> Tensor:
         """``log π_k + E_q log N(z; k)``; ``... x S``."""
+        (loc, scale), (size, dim) = encoding, self.means.shape
+        rows, step = loc.shape[:-1], rows_per_chunk(dim * min(size, dim), loc.device)
+        if not is_eager() or math.prod(rows) <= step or not _fits(groups, rows):
+            return self._log_joint(encoding, groups)
+        if groups is not None:
+            groups = groups.expand(rows)
+        pieces = [
+            repeat(None) if part is None else part.flatten(0, len(rows) - 1).split(step)
+            for part in (loc, scale, groups)
+        ]
+        parts = [self._log_joint(Encoding(m, s), g) for m, s, g in zip(*pieces, strict=False)]
+        return torch.cat(parts).view(*rows, size)
+
+    def _log_joint(self, encoding: Encoding, groups: Tensor | None) -> Tensor:
         (size, dim), z, slopes = self.means.shape, encoding.loc.double(), self.slopes
         scale = None if encoding.scale is None else encoding.scale.double()
         intercepts = _of_groups(self.intercepts, groups)
@@ -97,15 +114,34 @@ class Slots(NamedTuple):
         return linear(torch.cat(moments, -1), slopes) + intercepts
 
     def log_prob(self, points: Encoding, groups: Tensor | None) -> Tensor:
-        return self.log_joint(points, groups).logsumexp(-1).to(result_dtype(points.loc))
+        return -self.kl(points, groups)
 
     def kl(self, encoding: Encoding, groups: Tensor | None) -> Tensor:
-        """``−H(q) − log Σ_k π_k exp E_q log N(z; k)``, by Jensen at least ``KL(q ‖ p)``."""
+        """``−H(q) − log Σ_k π_k exp E_q log N(z; k)``, by Jensen at least ``KL(q ‖ p)``.
+
+        Points have no entropy term.
+        """
+        loc, scale = encoding
+        if (
+            type(loc) is Tensor
+            and loc.ndim == 2
+            and worth_a_branch(loc, len(loc) * self.slopes.numel())
+            and loc.requires_grad
+            and self.slopes.is_cpu
+            and loc.dtype == result_dtype(loc)
+            and (scale is None or (scale.shape, scale.dtype) == (loc.shape, loc.dtype))
+            and _fits(groups, loc.shape[:1])
+        ):
+            return _FusedKL.apply(loc, scale, groups, self)
+        return self.plain_kl(encoding, groups)
+
+    def plain_kl(self, encoding: Encoding, groups: Tensor | None) -> Tensor:
         dim, (loc, scale) = self.means.shape[1], encoding
-        assert scale is not None
         dtype = result_dtype(loc)
-        scales = scale if encoding.is_diagonal else scale.diagonal(0, -2, -1)
         bound = self.log_joint(encoding, groups).logsumexp(-1).to(dtype)
+        if scale is None:
+            return -bound
+        scales = scale if encoding.is_diagonal else scale.diagonal(0, -2, -1)
         return -dim * (_HALF_LOG_2PI + 0.5) - (bound + scales.to(dtype).log().sum(-1))
 
     def sample(
@@ -129,6 +165,39 @@ class Slots(NamedTuple):
         if self.whiteners.ndim == 2:
             return self.whiteners.reciprocal().diag_embed()
         return invert_tril(self.whiteners)
+
+
+class _FusedKL(torch.autograd.Function):
+    """One pass gives the values and their gradients. Higher derivatives take the plain form."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, loc: Tensor, scale: Tensor | None, groups: Tensor | None, slots: Slots
+    ) -> Tensor:
+        ctx.groups, ctx.slots = None if groups is None else groups.expand(len(loc)), slots
+        values, gradients = fused_module("divergence", loc.device).divergence(
+            loc, scale, ctx.groups, slots.intercepts, slots.slopes
+        )
+        ctx.save_for_backward(loc, scale, gradients)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        loc, scale, gradients = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            inputs = [part for part in (loc, scale) if part is not None]
+            _, pull_back, *_ = torch.func.vjp(
+                lambda *parts: ctx.slots.plain_kl(Encoding(*parts), ctx.groups), *inputs
+            )
+            results = pull_back(upstream)
+        else:
+            results = (gradients * upstream[:, None]).unbind()
+        return *results, *[None] * (4 - len(results))
+
+
+def _fits(groups: Tensor | None, rows: torch.Size) -> bool:
+    """Whether ``groups`` broadcasts to ``rows``, and makes no more of them."""
+    return groups is None or groups.shape == rows[max(0, len(rows) - groups.ndim) :]
 
 
 def _of_groups(table: Tensor, groups: Tensor | None) -> Tensor:

@@ -23,6 +23,7 @@ from torchbnp.nn.window import Recent
 # which get cut into slices.
 _NOISE_SHARE = 1 / 3
 _NARROW = 16  # columns, which cost a search little
+_MOST_FULL, _MOST_ROTATED = 64, 1024  # columns, beyond which diagonal components get no such help
 _SETTINGS = Settings(tolerance=1e-3, max_steps=100)  # the rows will have moved again soon
 
 
@@ -61,35 +62,53 @@ def search(
     means, noise = recent.pairs
     weights = None if copies == 1 else means.new_full((len(means),), 1 / copies)
     sharp = Rows(means.add(noise, alpha=_NOISE_SHARE), weights, recent.groups)
-    rows = replace(sharp, x=_informative(mixture, sharp.x, means, noise))
+    finder, x = _view(mixture, sharp.x, means, noise)
+    rows = replace(sharp, x=x)
     if before is None or len(before.table) == 1:
-        first = rehearse(mixture, rows, _SETTINGS, generator)
+        first = rehearse(finder, rows, _SETTINGS, generator)
         used = 0 if before is None else before.next_id
         first = Components(first.table, first.ids + used, first.next_id + used)
     else:
         shares = mixture.assign(mixture.posterior(before.table), sharp).responsibilities
-        first = before._replace(table=_refit(mixture, rows, shares))
+        first = before._replace(table=_refit(finder, rows, shares))
 
     moves = (_RoutineMoves if is_routine else _ThriftyMoves)(generator)
-    found = Search(mixture, rows, first, _SETTINGS, moves).run(refine=False)
-    shares = mixture.assign(found.state.posterior, rows).responsibilities
+    found = Search(finder, rows, first, _SETTINGS, moves).run(refine=False)
+    shares = finder.assign(found.state.posterior, rows).responsibilities
     # A prior learned without the noise would narrow the components, and the encoder would follow.
     table = _refit(mixture, replace(rows, x=means + noise), shares)
     return mixture, found.components._replace(table=table)
 
 
-def _informative(mixture: Mixture, x: Tensor, means: Tensor, noise: Tensor) -> Tensor:
+def _view(mixture: Mixture, x: Tensor, means: Tensor, noise: Tensor) -> tuple[Mixture, Tensor]:
+    """The mixture to search with, and ``x`` in the columns to search.
+
+    Diagonal components would tile a slanted cluster, and the encoder would then keep the tiles.
+    Given one for each cluster that full covariances find, it turns the cluster to fit instead.
+    """
+    family = mixture.family
+    assert isinstance(family, Gaussian)
+    is_diagonal = family.covariance in ("diag", "spherical")
+    if family.prior.given or (is_diagonal and x.shape[1] > _MOST_ROTATED):
+        return mixture, x
+    used = _informative(x, means, noise)
+    if not is_diagonal:
+        return mixture, used
+    if used.shape[1] > _MOST_FULL:
+        return mixture, x
+    return Mixture(mixture.allocation, Gaussian().to(x.device)), used
+
+
+def _informative(x: Tensor, means: Tensor, noise: Tensor) -> Tensor:
     """``x`` in the directions where the means vary more than its share of the noise does.
 
     A VAE uses few directions of a wide space. The others would make a search slow, and charge each
     new component for covariances that tell no cluster from another.
     """
-    family, deviations = mixture.family, noise.square().mean(0).sqrt()
-    assert isinstance(family, Gaussian)
-    may_rotate = family.covariance in ("full", "tied") and not family.prior.given
-    if not (may_rotate and x.shape[1] > _NARROW and len(x) > 1 and deviations.all()):
+    deviations = noise.square().mean(0).sqrt()
+    if not (x.shape[1] > _NARROW and len(x) > 1 and deviations.all()):
         return x
-    signals, directions = torch.linalg.eigh(torch.atleast_2d((means / deviations).T.cov()))
+    signals, directions = torch.linalg.eigh((means / deviations).T.cov())
     count = max(1, int((signals > _NOISE_SHARE**2).sum()))
     return x if count == len(signals) else x / deviations @ directions[:, -count:]
 

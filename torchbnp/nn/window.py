@@ -15,6 +15,7 @@ BATCHES = 16  # that a window holds, unless its limits say otherwise
 FAR = 1e4  # times the usual distance from the centre
 _PROBES = 384
 _CHANCE_NEIGHBOURS = 0.5
+_SURE_COPIES = 1.5
 
 
 class Recent(NamedTuple):
@@ -47,6 +48,11 @@ class Recent(NamedTuple):
     def thinned(self) -> tuple["Recent", float]:
         """The newest batches that hold each item about twice at most, and their :meth:`copies`."""
         copies, count = self.copies(), int(self.batches.max()) + 1
+        if count > BATCHES:
+            # Codes that moved far in the older batches hide their copies there.
+            newer = self.where(self.batches < count // 2)
+            if len(newer.batches) > 1 and newer.copies() > max(copies, _SURE_COPIES):
+                return newer.thinned()
         kept = math.ceil(2 * count / copies)
         if kept > 0.75 * count or (newest := self.batches < kept).sum() < 2:
             return self, copies
