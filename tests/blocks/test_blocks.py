@@ -16,7 +16,13 @@ from pyro.infer import (
     TraceEnum_ELBO,
     TraceMeanField_ELBO,
 )
-from pyro.infer.autoguide import init_to_value
+from pyro.infer.autoguide import (
+    AutoNormal,
+    init_to_feasible,
+    init_to_mean,
+    init_to_median,
+    init_to_value,
+)
 from pyro.ops.indexing import Vindex
 from scipy import special, stats
 from sklearn.metrics import adjusted_rand_score
@@ -178,6 +184,54 @@ def test_guides_copies_and_reloads_stay_independent(heavy):
     second(x)
     torch.testing.assert_close(second.median(), first.median())
     assert torch.equal(second.blocks[0].weights, first.blocks[0].weights)
+
+
+@pytest.mark.parametrize("has_units", [True, False])
+def test_a_state_loads_into_a_guide_that_was_never_called(heavy, has_units, device):
+    x, start = heavy[0].to(device), Start(heavy[1].to(device))
+    (_, model, first), (_, _, second) = started(x, start), started(x, start)
+    if not has_units:
+        first.init = {name: value.clone() for name, value in first.init.items()}
+    train(model, first, x, steps=2)
+    state = first.state_dict()
+    second.load_state_dict({k: v for k, v in state.items() if has_units or "units" not in k})
+    second(x)
+    torch.testing.assert_close(second.median(), first.median())
+
+
+def test_columns_in_any_units_train_at_one_learning_rate(heavy):
+    units = torch.tensor([1e-4, 1e4])
+    x, start = heavy[0] * units, Start(heavy[1])
+    dp = DP("dp", start)
+
+    def model():
+        log_weights, loc = dp.model(), dp.atoms("loc", dist.Normal(0, 20 * units))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", Mixture(log_weights, dist.StudentT(3, loc, units).to_event(1)), obs=x)
+
+    guide = MixtureGuide(model, dp, init={"dp.loc": start.mean(x + units)})
+    train(model, guide, steps=60)
+    torch.testing.assert_close(guide.median()["dp.loc"][:3] / units, CENTRES, atol=0.5, rtol=0)
+
+
+def test_responsibilities_of_changing_rows_are_refused(heavy):
+    _, model, guide = started(heavy[0], Start(heavy[1]), batch_size=50)
+    with pytest.raises(ValueError, match="draws other rows at each call"):
+        responsibilities(model, guide, "dp.x", heavy[0])
+
+
+def test_a_warm_start_takes_rows_with_gaps():
+    labels = torch.arange(120) % 2
+    x = 10 * labels[:, None] + torch.randn(120, 2)
+    x[::7, 0] = torch.nan
+    assert adjusted_rand_score(labels, warm_start(x, seed=0).responsibilities.argmax(1)) == 1
+
+
+@pytest.mark.parametrize("init", [init_to_feasible, init_to_mean, init_to_median])
+def test_autoguides_start_a_prior_outside_any_plate(init):
+    prior = DPMixturePrior(1)
+    guide = AutoNormal(lambda: pyro.sample("z", prior), init_loc_fn=init)
+    assert guide()["z"].shape == (1,)
 
 
 def test_networks_under_one_name_all_train():

@@ -128,6 +128,14 @@ def test_casts_and_moves_keep_the_state(network, device, dtype):
     network.to(device).prior.update(x.to(device), moves=True)
 
 
+def test_a_prior_built_on_the_meta_device_works_once_it_is_placed(device):
+    with torch.device("meta"):
+        prior = DPMixturePrior(4, num_groups=2)
+    x = rows(2, device=device)
+    prior.to_empty(device=device).update(x, groups_of(x), moves=True)
+    assert prior.num_components == 2
+
+
 def test_autocast_leaves_densities_and_statistics_accurate(network, device):
     x = rows(2, device=device)
     exact, far = network(x)[0], 100 + torch.randn(256, 4, device=device)

@@ -77,7 +77,8 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
         super().__init__()
         self.dim = as_count(dim, "dim")
         if isinstance(family, str):
-            family = Gaussian(family)  # type: ignore[arg-type]
+            with torch.device("cpu"):
+                family = Gaussian(family)  # type: ignore[arg-type]
         elif not isinstance(family, Gaussian):
             raise TypeError(f"a latent space has Gaussian components, not {type(family).__name__}")
         if memory is None:
@@ -87,16 +88,19 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
             window = Window(*[as_count(memory, "memory")] * 2)
         schedule = Schedule(None if moves_every is None else as_count(moves_every, "moves_every"))
         self.num_groups = None if num_groups is None else as_count(num_groups, "num_groups")
-        allocation = _allocation(
-            self.num_groups, truncation, concentration, group_concentration, discount
-        )
+        with torch.device("cpu"):
+            allocation = _allocation(
+                self.num_groups, truncation, concentration, group_concentration, discount
+            )
+            seed = as_seed(seed)
         mixture = Mixture(allocation, copy.deepcopy(family).cpu())
         self.distributed, self.dtype = distributed, torch.get_default_dtype()
         # None of the state is a buffer. DistributedDataParallel would send each before every
         # forward pass, and overwrite this process's rows with those of the first.
-        self._tracker = Tracker(mixture, window, schedule, as_seed(seed))
+        self._tracker = Tracker(mixture, window, schedule, seed)
         self._has_met_ranks = False
-        self._load(self._state(), torch.get_default_device())
+        device = torch.get_default_device()  # on "meta", nothing would fill in the state later
+        self._load(self._state(), torch.device("cpu") if device.type == "meta" else device)
 
     def kl(self, q: Distribution, groups: Tensor | None = None) -> Tensor:
         """An upper bound on ``KL(q ‖ prior)`` for each row, exact where one component has it all.
@@ -173,16 +177,19 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
 
     def sample(
         self,
-        n: int | tuple[int, ...] = 1,
+        sample_shape: int | tuple[int, ...] = (),
         groups: Tensor | int | None = None,
         *,
         seed: int | None = None,
         labels: bool = False,
     ) -> Any:
-        """``n x dim`` draws. With ``labels``, also the component of each, or -1 for a new one."""
-        shape = torch.Size(n if isinstance(n, tuple) else [as_count(n, "n")])
+        """So many draws. With ``labels``, also the component of each, or -1 for a new one."""
+        is_shape = isinstance(sample_shape, tuple | list)
+        shape = torch.Size(sample_shape if is_shape else [as_count(sample_shape, "sample_shape")])  # type: ignore[arg-type]
         size = 32 * shape.numel() * (self.dim + len(self._slots.means))
-        require_memory(size, self.device, f"drawing {n} rows", "Draw fewer at a time.")
+        require_memory(
+            size, self.device, f"drawing {shape.numel():,} rows", "Draw fewer at a time."
+        )
         generator = None if seed is None else make_generator(seed, self.device)
         z, slots = self._slots.sample(shape, self._read_groups(groups, shape), generator)
         return (z.to(self.dtype), slots - 1) if labels else z.to(self.dtype)
@@ -202,6 +209,10 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
     @property
     def event_shape(self) -> torch.Size:
         return torch.Size([self.dim])
+
+    @property
+    def mean(self) -> Tensor:
+        return self.distribution().mean
 
     @property
     def device(self) -> torch.device:

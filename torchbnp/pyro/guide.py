@@ -30,16 +30,17 @@ class MixtureGuide(nn.Module):
 
     Those normals are on the unconstrained scale, as ``AutoNormal``'s are. But the guide owns its
     parameters, so a new guide starts from its ``init`` whatever the parameter store holds. They
-    are made at the first call, which therefore comes before ``load_state_dict``.
+    are made at the first call, or by ``load_state_dict``.
 
     Args:
         model: The Pyro model. Discrete sites that it marks for enumeration are left to the ELBO.
         *blocks: The :class:`DP` and :class:`HDP` blocks in it, in the order that it calls them.
         init: First values by site, such as ``{"dp.loc": start.mean(x)}``. Other sites start at
-            their prior's median.
+            their prior's median. A real site that starts at a :meth:`Start.mean` is trained in
+            units of the clusters' spread, so that one learning rate suits data of any scale.
         local: A guide for the rows' own sites, such as an encoder's. It takes the model's
             arguments, and the sites that it samples get no normals.
-        init_scale: The normals' first standard deviation.
+        init_scale: The normals' first standard deviation, in those units.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class MixtureGuide(nn.Module):
         self.blocks, self.local = nn.ModuleList(blocks), local
         self.init, self.init_scale = dict(init or {}), init_scale
         self.locs, self.log_scales = nn.ParameterList(), nn.ParameterList()
+        self.units = nn.ParameterList()  # which are not trained
         self._sites: list[_Site] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
@@ -66,9 +68,10 @@ class MixtureGuide(nn.Module):
             block.guide()  # type: ignore[operator]
         frames = {frame.name: frame for site in self._sites for frame in site.plates}
         plates = {name: pyro.plate(name, f.size, dim=f.dim) for name, f in frames.items()}
-        for site, loc, log_scale in zip(self._sites, self.locs, self.log_scales, strict=True):
-            loc = param(f"{site.name}.loc", loc)
-            scale = param(f"{site.name}.log_scale", log_scale).exp()
+        normals = zip(self._sites, self.locs, self.log_scales, self.units, strict=True)
+        for site, loc, log_scale, unit in normals:
+            loc = unit * param(f"{site.name}.loc", loc)
+            scale = unit * param(f"{site.name}.log_scale", log_scale).exp()
             law = dist.Normal(loc, scale).to_event(site.event_dim)
             if site.transform(loc) is not loc:
                 law = dist.TransformedDistribution(law, site.transform.with_cache())
@@ -84,8 +87,8 @@ class MixtureGuide(nn.Module):
         """The posterior median of each site that has a normal."""
         if self._sites is None:
             raise RuntimeError("the guide has not been called yet, so it knows no sites")
-        pairs = zip(self._sites, self.locs, strict=True)
-        return {site.name: site.transform(loc.clone()) for site, loc in pairs}
+        normals = zip(self._sites, self.locs, self.units, strict=True)
+        return {site.name: site.transform(unit * loc) for site, loc, unit in normals}
 
     @torch.no_grad()
     def _find_sites(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Site]:
@@ -113,9 +116,31 @@ class MixtureGuide(nn.Module):
             raise ValueError(f"init names {unknown}, but the sites to start are {sorted(nodes)}")
         sites = list(map(_describe, nodes.values()))
         locs = [site.transform.inv(nodes[site.name]["value"]) for site in sites]
-        self.locs.extend(loc.contiguous().clone() for loc in locs)
-        self.log_scales.extend(torch.full_like(loc, math.log(self.init_scale)) for loc in self.locs)
+        if not self.locs:
+            for site, loc in zip(sites, locs, strict=True):
+                is_real = site.transform(loc) is loc
+                unit = getattr(self.init.get(site.name), "spread", 1.0) if is_real else 1.0
+                self._add_normal(loc, torch.as_tensor(unit).to(loc))
+        elif (loaded := [tuple(p.shape) for p in self.locs]) != [loc.shape for loc in locs]:
+            shapes = {site.name: tuple(loc.shape) for site, loc in zip(sites, locs, strict=True)}
+            raise ValueError(f"the loaded state has the shapes {loaded}, but the model {shapes}")
         return sites
+
+    def _add_normal(self, loc: Tensor, unit: Tensor) -> None:
+        self.locs.append((loc / unit).contiguous())
+        self.log_scales.append(torch.full_like(self.locs[-1], math.log(self.init_scale)))
+        self.units.append(nn.Parameter(unit.expand_as(loc).clone(), requires_grad=False))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """A guide that has not been called takes its parameters' shapes from the state."""
+        devices = (parameter.device for parameter in self.parameters())
+        device, n = next(devices, None), 0
+        while (loc := state_dict.get(f"{prefix}locs.{n}")) is not None:
+            unit = state_dict.setdefault(f"{prefix}units.{n}", torch.ones_like(loc))
+            if self._sites is None and n == len(self.locs):
+                self._add_normal(loc.to(device), unit.to(device))
+            n += 1
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _first_value(self, node: dict[str, Any]) -> Tensor:
         name, law = node["name"], node["fn"]

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from pyro import poutine
 from pyro.distributions import TorchDistribution
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, constraints
 
@@ -93,11 +94,20 @@ def responsibilities(
         **kwargs: For the model and the guide.
     """
     total: Any = 0
+    first_rows: dict[str, Tensor] = {}
     for _ in range(as_count(num_samples, "num_samples")):
         draw = poutine.trace(guide).get_trace(*args, **kwargs)
         nodes: Any = poutine.trace(poutine.replay(model, draw)).get_trace(*args, **kwargs).nodes
         mixtures = [name for name, node in nodes.items() if isinstance(node.get("fn"), Mixture)]
         if site not in mixtures:
             raise ValueError(f"the sites with a Mixture are {mixtures}, and not {site!r}")
+        for frame in nodes[site]["cond_indep_stack"]:
+            if frame.name in nodes and site_is_subsample(nodes[frame.name]):
+                rows = nodes[frame.name]["value"]
+                if not torch.equal(rows, first_rows.setdefault(frame.name, rows)):
+                    raise ValueError(
+                        f"the plate {frame.name!r} draws other rows at each call; "
+                        "pass a model that does not subsample them"
+                    )
         total = total + nodes[site]["fn"].responsibilities(nodes[site]["value"])
     return total / num_samples

@@ -53,9 +53,16 @@ class Start:
         self.groups, self.dtype = groups, torch.get_default_dtype()
 
     def mean(self, values: Any) -> Tensor:
-        """Each component's mean of ``N`` or ``N x D`` values. A spare has that of all rows."""
+        """Each component's mean of ``N`` or ``N x D`` values. A spare has that of all rows.
+
+        The result's attribute ``spread`` is a typical cluster's standard deviations, which a
+        :class:`MixtureGuide` takes as the units of the site that it starts.
+        """
         rows, like = self._read(values)
-        return self._shaped(self._average(rows), like)
+        means: Any = self._shaped(self._average(rows), like)
+        shares = self.responsibilities.mean(0).to(means.dtype)
+        means.spread = (shares @ self.std(values).log()).exp()
+        return means
 
     def std(self, values: Any) -> Tensor:
         """Each component's standard deviations, which are positive however few its rows are.
@@ -96,21 +103,22 @@ def warm_start(
     """Cluster ``x`` by a conjugate Gaussian mixture, which finds its own number of components.
 
     Args:
-        x: ``N x D`` rows, or features of them in which clusters are roughly Gaussian.
+        x: ``N x D`` rows, or features of them in which clusters are roughly Gaussian. Gaps, and a
+            DataFrame's other kinds of column, are taken as :class:`DPMixture` takes them.
         groups: Each row's group, for an :class:`HDP`.
         clusters: Use k-means with so many centres instead, on standardised columns.
         truncation: The number of components, spares included; one spare if left out.
         seed: Makes the start repeatable, and leaves the global generators alone.
     """
-    rows = as_table(x).values.detach()
+    rows = x.detach() if isinstance(x, Tensor) else x
     if clusters is None:
         kind = DPMixture if groups is None else HDPMixture
         labels = kind(truncation=truncation).fit(rows, groups, seed=seed).predict(rows, groups)
     else:
-        labels = _kmeans(rows, as_count(clusters, "clusters"), seed)
+        labels = _kmeans(as_table(rows).values, as_count(clusters, "clusters"), seed)
     start = Start(labels, groups, truncation=truncation)
     if isinstance(x, Tensor) and x.is_floating_point():
-        start.dtype = rows.dtype
+        start.dtype = torch.promote_types(x.dtype, torch.float32)
     return start
 
 
