@@ -46,6 +46,11 @@ def train(rank, folder):
         optimizer.step()
         prior = network.prior
         history.append([prior.component_ids, prior.means, prior.covariances, prior.group_weights])
+    checkpoint = [prior.state_dict()]
+    dist.broadcast_object_list(checkpoint)
+    prior.load_state_dict(checkpoint[0])
+    prior.update(10 * torch.eye(4)[labels] + torch.randn(size, 4), rank, moves=True)
+    assert rank == 0 or prior._tracker.window.rows == size  # the saved rows are held once
     torch.save(history, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

@@ -123,7 +123,8 @@ class Slots(NamedTuple):
         """
         loc, scale = encoding
         if (
-            type(loc) is Tensor
+            is_eager()
+            and type(loc) is Tensor
             and loc.ndim == 2
             and worth_a_branch(loc, len(loc) * self.slopes.numel())
             and loc.requires_grad

@@ -124,7 +124,13 @@ class Tracker:
 
     def follow_first_rank(self, ranks: Ranks) -> None:
         """Take the first process's state, all but its window, as its parameters are taken."""
-        self.load(ranks.from_first(self.state), ranks.device)
+        batches = self.window.batches
+        state, newest = ranks.from_first(
+            lambda: (self.state(), batches[-1][0] if batches else None)
+        )
+        self.load(state, ranks.device)
+        if ranks.rank:
+            self.window.forget_if_shared(newest)
 
     def state(self) -> dict[str, Any]:
         """All but the window."""

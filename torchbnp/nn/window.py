@@ -41,7 +41,9 @@ class Recent(NamedTuple):
         if not len(finite.batches):
             return finite
         draws = finite.pairs.sum(0)
-        distances = (draws - draws.median(0).values).abs().amax(-1)
+        # On a GPU, median and kthvalue fail under torch.use_deterministic_algorithms.
+        centre = draws[:: -(-len(draws) // _PROBES)].quantile(0.5, 0, interpolation="lower")
+        distances = (draws - centre).abs().amax(-1)
         usual = distances.where(distances > 0, torch.nan).nanmedian()
         return finite.where(~(distances > FAR * usual))
 
@@ -74,7 +76,8 @@ class Recent(NamedTuple):
         others = len(within) - len(distances)
         if others == 0:
             return 1.0
-        radius = within.kthvalue(max(1, round(others * _CHANCE_NEIGHBOURS / size))).values
+        rank = max(1, round(others * _CHANCE_NEIGHBOURS / size))
+        radius = within.topk(rank, largest=False).values[-1]
         slack = 1e-6 * means.std(0).norm()  # equal distances differ by cdist's rounding
         close = int((within <= radius + slack).count_nonzero())
         across = int((distances <= radius + slack).count_nonzero()) - close
@@ -134,6 +137,11 @@ class Window:
 
     def _sizes(self, count: int) -> list[int]:
         return [batch[0].shape[1] for batch in islice(reversed(self.batches), count)]
+
+    def forget_if_shared(self, newest: Tensor | None) -> None:
+        """Drop the rows if they end in another process's ``newest``, as after one checkpoint."""
+        if newest is not None and self.batches and torch.equal(newest, self.batches[-1][0]):
+            self.batches, self.rows = deque(), 0
 
     def state(self) -> dict[str, Any]:
         return {"least": self.least, "most": self.most, "batches": list(self.batches)}
