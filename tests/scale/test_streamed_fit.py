@@ -141,3 +141,14 @@ def test_a_memory_map_takes_a_tuple_of_columns(tmp_path):
     x, groups, _, _ = planted_groups([501, 501], 2, 2)
     model = HDPMixture().fit(mapped(x, tmp_path), (groups + 5, pd.Series(groups)), seed=0)
     assert model.group_labels == [(5, 0), (6, 1)]
+
+
+def test_a_warm_start_on_batches_adds_their_categories():
+    x, labels = planted([400] * 3, dim=2)
+    frame = pd.DataFrame(x, columns=["u", "v"]).assign(kind=np.array(["c", "b", "a"])[labels])
+    model = DPMixture().fit(frame[labels < 2], seed=0)
+    model.fit([frame[n : n + 200] for n in range(0, 1200, 200)], warm_start=True, seed=0)
+    assert model.categories["kind"] == ("b", "c", "a")
+    assert (
+        model.log_prob(frame).mean() > DPMixture().fit(frame, seed=0).log_prob(frame).mean() - 0.1
+    )

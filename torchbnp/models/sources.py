@@ -61,9 +61,10 @@ def open_data(
             raise ValueError("sample_weight is zero in every row")
         is_placed = isinstance(first.x, Tensor) and not first.x.is_cpu and not is_warm
         device = first.x.device if is_placed else model.device
-        schema = model._require_fitted() if is_warm else _schema_of(first, parts)
+        schema = _grown(model._require_fitted(), parts) if is_warm else _schema_of(first, parts)
     ranks, generator = Ranks(group, device), make_generator(seed, device)
-    reader = _Reader(parts, _united(ranks.gather(schema)), model.allocation, afresh=not is_warm)
+    schema = _united(ranks.gather(schema), keep_codes=is_warm)
+    reader = _Reader(parts, schema, model.allocation, afresh=not is_warm)
 
     own: Data
     with ranks.together():
@@ -77,6 +78,8 @@ def open_data(
     mixture = model._blank(device) if is_warm else model._fresh(sample, reader.schema)
     has_gaps = any(ranks.gather(reader.has_gaps))
     with ranks.together():
+        if is_warm:
+            mixture.family.grow(sample.x, reader.schema, has_gaps)
         mixture.family.admit(own.held.x, reader.schema, has_gaps)
 
     if isinstance(mixture.allocation, HierarchicalSticks):
@@ -146,14 +149,22 @@ def _schema_of(first: Part, parts: Iterable[tuple[int, Part]]) -> Schema:
     return schema
 
 
-def _united(schemas: list[Schema]) -> Schema:
-    """The first, with the categories of all."""
+def _grown(schema: Schema, parts: Iterable[tuple[int, Part]]) -> Schema:
+    """A trained model's columns. If it has categories, a pass adds any that are new."""
+    for _, part in parts if schema.labels else ():
+        schema = read_table(part.x, schema=schema, grow=True).schema
+    return schema
+
+
+def _united(schemas: list[Schema], keep_codes: bool = False) -> Schema:
+    """The first, with the categories of all: sorted, or else after its own."""
     first, labels = schemas[0], dict(schemas[0].labels)
     for other in schemas[1:]:
         for position, more in other.labels.items():
             place = first.position(other.key(position))
             if not set(more) <= set(labels.get(place, ())):
-                labels[place] = find_labels((*labels.get(place, ()), *more))
+                both = (*labels.get(place, ()), *more)
+                labels[place] = tuple(dict.fromkeys(both)) if keep_codes else find_labels(both)
     return first._replace(labels=labels)
 
 
