@@ -15,7 +15,7 @@ from tests.planted import planted, planted_groups, separated_centres
 from torchbnp import DPMixture, HDPMixture
 from torchbnp.inference import ranks
 
-CAP, FILE_ROWS, FILE_COLUMNS, FILE_CLUSTERS = 10**9, 8_000_000, 128, 5
+CAP, FILE_ROWS, FILE_COLUMNS, FILE_CLUSTERS = 10**9, 25_000_000, 32, 5
 # Columns, rows in each of the 20 clusters, and rows in a batch.
 STREAMS = [(2, 100, 10), (2, 2000, 500), (8, 1000, 250), (32, 1000, 1000), (8, 20_000, 30_000)]
 
@@ -23,7 +23,7 @@ STREAMS = [(2, 100, 10), (2, 2000, 500), (8, 1000, 250), (32, 1000, 1000), (8, 2
 def fit_under_the_cap(folder, is_grouped):
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     data = [np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("x", "groups")]
-    model = HDPMixture("diag") if is_grouped else DPMixture("diag")
+    model = HDPMixture() if is_grouped else DPMixture()
     return model.fit(*data[: 1 + is_grouped], seed=0, progress=False).num_components
 
 
