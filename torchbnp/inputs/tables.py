@@ -120,7 +120,11 @@ def _read(
     if isinstance(frame, nw.DataFrame):
         labels = frame_labels(frame, name, expected and expected.columns)
         names = tuple(map(str, labels)) if _are_names(labels) else None
-        shape, parts = frame.shape, [frame.get_column(label) for label in labels]
+        shape, has_labels = frame.shape, expected is not None and expected.labels
+        if not has_labels and labels == frame.columns and _holds_floats(frame):
+            data = np.ascontiguousarray(frame.to_numpy())  # a column at a time is far slower
+        else:
+            parts = [frame.get_column(label) for label in labels]
     elif frame is not None:
         shape, parts = frame.shape, [frame]
     else:
@@ -145,6 +149,10 @@ def _read(
     values = as_floats(data, name)
     values = values if values.ndim == 2 else values[:, None]
     return Reading(values, schema, _check_cells(values.detach(), name, schema, allow_nan))
+
+
+def _holds_floats(frame: nw.DataFrame[Any]) -> bool:
+    return all(dtype.is_float() for dtype in frame.schema.values())
 
 
 def _grown(schema: Schema, data: Any, parts: list[Column] | None) -> Schema:
