@@ -1,6 +1,7 @@
 """Components that are linear regressions."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -55,7 +56,8 @@ class LinearRegression(QuadraticFamily):
 
     def __init__(self, target: str | int = -1) -> None:
         super().__init__("input_covariance", "roundings", "shrinkage", "noise")
-        self.target, self.position = target, -1
+        self.target = str(target) if isinstance(target, str) else operator.index(target)
+        self.position = -1
 
     @property
     def is_diagonal(self) -> bool:

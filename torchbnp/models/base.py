@@ -116,7 +116,7 @@ class MixtureModule(nn.Module):
     def _fresh(self, rows: Rows, schema: Schema) -> Mixture:
         """A copy to train from nothing, whose family suits new rows and has admitted them."""
         x, mixture = _counted_cells(rows), self._blank(rows.x.device)
-        if has_gaps := bool(rows.x.sum().isnan()):
+        if has_gaps := bool(rows.x.amax().isnan()):
             require_values(x, schema)
         if self._chooses_family:
             mixture = Mixture(mixture.allocation, family_for(x, schema, has_gaps).to(x.device))
