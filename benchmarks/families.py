@@ -25,7 +25,7 @@ def embeddings(rows, dim, clusters, seed=0, cosine=0.6, decay=0.0):
     centres = rng.normal(size=(clusters, dim)) + 0.5 * rng.normal(size=dim)
     centres /= np.linalg.norm(centres, axis=1, keepdims=True)
     noise = rng.standard_normal((rows, dim), np.float32)
-    spread = np.arange(1, dim + 1) ** -decay
+    spread = np.arange(1.0, dim + 1) ** -decay
     basis = np.linalg.qr(rng.normal(size=(dim, dim)))[0] * (spread / np.linalg.norm(spread))
     x = noise @ (np.sqrt(cosine**-2 - 1) * basis.T).astype(np.float32)
     x += centres.astype(np.float32)[labels]
@@ -111,7 +111,7 @@ def missing(options):
 
 def wide(options):
     def rows():
-        for cosine, decay in ((0.6, 0), (0.35, 0), (0.6, 0.5)):
+        for cosine, decay in ((0.6, 0), (0.35, 0), (0.6, 0.5), (0.45, 0.5), (0.6, 1)):
             x, labels = embeddings(10_000, 384, 50, cosine=cosine, decay=decay)
             model = fit(x)
             yield cosine, decay, type(model.family).__name__, *outcome(model, x, labels)

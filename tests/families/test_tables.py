@@ -249,6 +249,35 @@ def test_the_default_suits_many_columns(correlation, is_unit, kind):
     assert adjusted_rand_score(labels, model.predict(x)) > 0.99
 
 
+def correlated_noise(rows, dim, rng):
+    spread = np.arange(1, dim + 1) ** -0.5
+    basis = np.linalg.qr(rng.normal(size=(dim, dim)))[0]
+    return rng.normal(size=(rows, dim)) * spread / np.linalg.norm(spread) @ basis
+
+
+@pytest.mark.parametrize(("rows", "clusters", "noise"), [(1200, 2, 1.3), (3000, 10, 2.3)])
+def test_embeddings_are_neither_cut_up_nor_lost(rows, clusters, noise, device):
+    rng = np.random.default_rng(0)
+    labels, centres = rng.integers(clusters, size=rows), rng.normal(size=(clusters, 100)) / 10
+    x = centres[labels] + noise * correlated_noise(rows, 100, rng)
+    x = (x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32)
+    model = DPMixture().to(device).fit(x, seed=0)
+    assert adjusted_rand_score(labels, model.predict(x).cpu()) > 0.97
+    assert float(model.elbo(x)) == pytest.approx(model.history[-1].elbo, rel=1e-4)
+
+
+def test_wide_clusters_in_a_row_are_told_apart():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(4, size=1500)
+    x = labels[:, None] * rng.normal(size=100) / 10 + correlated_noise(1500, 100, rng)
+    assert adjusted_rand_score(labels, DPMixture().fit(x, seed=0).predict(x)) > 0.97
+
+
+def test_sums_that_overflow_are_not_gaps():
+    x = np.tile(np.float32([1.7e38, -1.7e38] * 12), (120, 1))
+    assert DPMixture("tied").fit(x, seed=0).num_components == 1
+
+
 def test_copied_columns_do_not_count_as_many():
     x, labels = planted([200, 200], 4)
     model = DPMixture().fit(np.tile(x, 17), seed=0)

@@ -64,7 +64,10 @@ class Family(nn.Module, ABC):
             self.expects_gaps = True
 
     def has_gaps(self, x: Tensor) -> bool:
-        return self.expects_gaps and bool(x.sum().isnan())
+        return self.expects_gaps and x.numel() > 0 and bool(x.amax().isnan())
+
+    def adjust(self, x: Tensor, members: Tensor) -> None:
+        """Improve the units, given the ``N x C`` weights of a sample in the start's cells."""
 
     def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
         """Make room for what more training rows hold and the first did not, such as a category."""

@@ -73,6 +73,10 @@ class Product(Family):
         for (family, rows), part in zip(self._split(x), self.positions, strict=True):
             family.admit(rows, schema.subset(part), has_gaps)
 
+    def adjust(self, x: Tensor, members: Tensor) -> None:
+        for family, rows in self._split(x):
+            family.adjust(rows, members)
+
     def grow(self, x: Tensor, schema: Schema, has_gaps: bool) -> None:
         widths = self._widths()
         for (family, rows), part in zip(self._split(x), self.positions, strict=True):

@@ -13,7 +13,7 @@ from torchbnp.families.base import Cells, Family
 from torchbnp.families.columns import column_units, sample_index
 from torchbnp.families.covariance import Layout
 from torchbnp.families.gaussian import Gaussian
-from torchbnp.families.noise_shape import noise_shape
+from torchbnp.families.noise_shape import narrowing, noise_shape
 from torchbnp.families.quadratic import Quadratic, QuadraticFamily
 from torchbnp.families.rounded_normal import RoundedNormal
 from torchbnp.families.row_law import select
@@ -23,7 +23,7 @@ from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.gaps import conditionals
 
 _SHAPE_ROWS = 8192
-_BLUR, _BLURRED_ROWS = 2.0, 32  # a whitened variance, and the rows a column from which all is added
+_BLUR, _BLURRED_ROWS = 2.0, 24  # a whitened variance, and the rows a column from which all is added
 _MOST_COPIED_BYTES = 2**28
 _EMPTY = 0.01  # the variance of a whitened direction
 
@@ -31,8 +31,9 @@ _EMPTY = 0.01  # the variance of a whitened direction
 class ShapedGaussian(QuadraticFamily):
     """``x ~ N(μ_k, S/τ_k)``: a spherical :class:`Gaussian` after whitening by one matrix ``S``.
 
-    ``S`` comes from the rows' offsets from their neighbours, once, when training starts. A complete
-    row costs ``D² + K D``, where a full covariance costs ``K D²``; one with gaps costs that too.
+    ``S`` comes from the rows' offsets from their neighbours and from the first cells of k-means,
+    once, when training starts. A complete row costs ``D² + K D``, where a full covariance costs
+    ``K D²``; one with gaps costs that too.
 
     No cluster has quite that shape, and on many rows even a slight excess along one direction pays
     for a split. So the search sees the rows blurred, by up to twice the noise's variance.
@@ -81,6 +82,12 @@ class ShapedGaussian(QuadraticFamily):
         self.root = root * inner.scale
         self.whitener = invert_tril(self.root)
         inner.origin, inner.scale = torch.zeros_like(inner.origin), torch.ones_like(inner.scale)
+
+    def adjust(self, x: Tensor, members: Tensor) -> None:
+        factor = torch.linalg.cholesky(narrowing(self.embed(x, whiten=True), members))
+        self.root, prior = self.root @ factor, self.spherical.prior
+        self.whitener = invert_tril(self.root)
+        prior.loc = (invert_tril(factor) @ prior.loc.flatten()).view_as(prior.loc)
 
     def for_passes(self, x: Tensor) -> tuple[Family, Tensor]:
         """Whitening is most of a pass, so complete rows of a bounded size are whitened once."""

@@ -67,6 +67,7 @@ def _start(mixture: Mixture, rows: Rows, generator: torch.Generator) -> Componen
     members = (
         kmeans(points[None], weights[None], (count,), _LLOYD_STEPS, generator)[0] * weights[:, None]
     )
+    mixture.family.adjust(sample.x, members)
     table = mixture.statistics(sample.x, members, sample.groups)
     sizes, order = mixture.sizes(table).sort(descending=True)
     table = mixture.extrapolate(table[order[sizes > 0]], rows.mass / sample.mass)
