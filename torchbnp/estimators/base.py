@@ -37,14 +37,13 @@ class Adapter(BaseEstimator):
 
     def _checked(self, X: Any) -> Any:
         """New rows by scikit-learn's rules. The model's own checks suffice for a plain array."""
-        is_plain = type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2
-        if (
-            is_plain
-            and X.shape[1] == self.n_features_in_
-            and not hasattr(self, "feature_names_in_")
-        ):
+        suits = self._is_plain(X) and X.shape[1:] == (self.n_features_in_,)
+        if suits and not hasattr(self, "feature_names_in_"):
             return X
         return self._validated(X, reset=False)
+
+    def _is_plain(self, X: Any) -> bool:
+        return type(X) is np.ndarray and X.dtype in FLOATS
 
     def _validated(self, X: Any, reset: bool) -> Any:
         takes = get_tags(self).input_tags

@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 import torch
+from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
@@ -75,7 +76,8 @@ class HDPTopics(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
     def transform(self, X: Any) -> Array:
         """Each document's topic proportions; ``D x K``."""
         model, counts = self._fitted, self._checked(X)
-        return to_numpy(model.transform(counts)).astype(counts.dtype, copy=False)
+        dtype = "float32" if counts.dtype == "float32" else "float64"
+        return to_numpy(model.transform(counts)).astype(dtype, copy=False)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-probability of a fifth of the words, given the rest of their documents."""
@@ -117,6 +119,9 @@ class HDPTopics(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Adapter):
         tags.input_tags.sparse = tags.input_tags.positive_only = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _is_plain(self, X: Any) -> bool:
+        return super()._is_plain(X) or (sparse.issparse(X) and X.dtype.kind in "if")
 
     def _new_model(self) -> HDPTopicModel:
         return HDPTopicModel(
