@@ -138,9 +138,9 @@ def _name(model: Any) -> str:
 def _given_modules(model: Any, name: str) -> tuple[dict[str, Any], dict[str, str]]:
     """By argument: the blueprints of stock modules, and the class names of the user's own."""
     if name == "GPRegression":
-        from torchbnp.gp.blueprints import blueprint  # GPyTorch is slow to import
+        from torchbnp.gp.blueprints import given_blueprints  # GPyTorch is slow to import
 
-        plans = {role: blueprint(module) for role, module in model._given.items()}
+        plans = given_blueprints(model)
         stock = {role: plan for role, plan in plans.items() if plan is not None}
         return stock, {role: kind for role, kind in model._own.items() if role not in stock}
     family = getattr(model._tracker if name == "DPMixturePrior" else model, "family", None)

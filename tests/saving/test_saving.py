@@ -281,3 +281,27 @@ def test_a_file_written_without_checksums_opens(path, mixture):
 def test_a_numpy_flag_from_a_parameter_grid_is_saved(path):
     torchbnp.save(GPRegression(standardize=np.False_), path)
     assert torchbnp.load(path).standardize is False
+
+
+@pytest.mark.parametrize("name", ["smooth", "spectral"])
+def test_a_fitted_kernel_that_is_used_again_need_not_be_passed_back(name, path):
+    x, y = wave(30, 1)
+    fitted = GPRegression(name).fit(x, y).covar_module
+    model = GPRegression(fitted + kernels.LinearKernel()).condition(x, y)
+    torchbnp.save(model, path)
+    torch.testing.assert_close(torchbnp.load(path).predict_mean(x), model.predict_mean(x))
+
+
+def test_a_gp_that_would_not_come_back_is_not_saved(path):
+    x, y = wave(20, 1)
+    model = GPRegression(kernels.MaternKernel()).condition(x, np.column_stack([y, y]))
+    model.outputs[1].covar_module.nu = 0.5
+    with pytest.raises(ValueError, match="output 1"):
+        torchbnp.save(model, path)
+    torchbnp.save(model.outputs[1], path)
+    assert torchbnp.load(path).covar_module.nu == 0.5
+
+    model = GPRegression().condition(x, y)
+    model.likelihood.noise_covar.register_prior("mine", gamma(), lambda module: module.noise)
+    with pytest.raises(ValueError, match="prior .*mine"):
+        torchbnp.save(model, path)

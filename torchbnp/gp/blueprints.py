@@ -11,7 +11,9 @@ import torch
 from gpytorch import constraints, kernels, likelihoods, means, priors
 from torch import Tensor, nn
 
-from torchbnp.gp.kernels import WienerKernel
+from torchbnp.gp.kernels import CompositeKernel, WienerKernel
+from torchbnp.gp.model import GPState
+from torchbnp.gp.priors import WeakPrior
 
 Blueprint = dict[str, Any]
 
@@ -49,10 +51,31 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     priors.SmoothedBoxPrior: ("a", "b", "sigma"),
     priors.UniformPrior: (),
 }
-_CLASSES = {kind.__name__: kind for kind in _ATTRIBUTES}
+_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in _ATTRIBUTES}
+_CLASSES["CompositeKernel"] = CompositeKernel.from_structure
 _RENAMED = {"mean_prior": "constant_prior", "IndexKernelPrior": "prior"}
 _LEAVES = (constraints.Interval, priors.Prior)
 _INCIDENTAL = {"training", "covar_dist", "_initial_value", "_validate_args"}
+
+
+def given_blueprints(model: GPState) -> dict[str, Blueprint | None]:
+    """Of each module that the user gave. Raises if those would not rebuild the whole model."""
+    plans = {role: blueprint(module) for role, module in model._given.items()}
+    for place, gp in enumerate(model.outputs):
+        if repr({role: blueprint(module) for role, module in gp._given.items()}) != repr(plans):
+            raise ValueError(
+                f"output {place} was given modules or settings of its own, which one file cannot "
+                "hold; save each of model.outputs by itself"
+            )
+    for gp in model._each:
+        given = {part for module in gp._given.values() for part in module.modules()}
+        for name, owner, prior, *_ in gp.named_priors():
+            if owner not in given and not isinstance(prior, WeakPrior):
+                raise ValueError(
+                    f"the prior {name} was added to a built-in module, which a file cannot hold; "
+                    "pass GPRegression a kernel, mean or likelihood that has the prior"
+                )
+    return plans
 
 
 def blueprint(module: nn.Module) -> Blueprint | None:
@@ -76,6 +99,9 @@ def build(plan: Blueprint) -> Any:
 
 
 def _describe(module: Any) -> Blueprint:
+    if type(module) is CompositeKernel:  # one model's fitted kernel, passed to another
+        layout = {"structure": module.structure, "width": len(module.scale)}
+        return {"class": "CompositeKernel", "parts": [], "arguments": layout}
     found = ((name, getattr(module, name)) for name in _ATTRIBUTES[type(module)])
     arguments = {name: value for name, value in found if value is not None}
     if isinstance(module, kernels.IndexKernel):
