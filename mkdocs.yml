@@ -73,6 +73,7 @@ nav:
       - scikit-learn.md
       - saving.md
       - plots.md
+      - gpu.md
   - Probability:
       - distributions.md
       - processes.md
