@@ -1,5 +1,6 @@
 """torchbnp.save and torchbnp.load."""
 
+import copy
 import os
 import pickle
 from pathlib import Path
@@ -45,7 +46,7 @@ def test_a_loaded_model_predicts_and_trains_as_the_saved_one(name, path, device)
     assert (type(loaded), loaded.training, repr(loaded)) == (
         type(model),
         model.training,
-        repr(model),
+        repr(copy.deepcopy(model).cpu()),
     )
     assert all(tensor.is_cpu for tensor in (*loaded.parameters(), *loaded.buffers()))
     torch.testing.assert_close(results(case, loaded), results(case, model), check_device=False)
