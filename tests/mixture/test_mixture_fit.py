@@ -311,3 +311,8 @@ def test_a_known_number_of_components_is_kept(count):
 def test_a_rare_cluster_in_much_data_is_found():
     x, _ = planted([100_000] * 3 + [100], dim=8, separation=6)
     assert DPMixture().fit(x.astype(np.float32), seed=0).num_components == 4
+
+
+def test_a_rare_cluster_outranks_a_halving_that_gains_by_chance():
+    x, _ = planted([100_000] * 4 + [80] * 3, dim=16, seed=2)
+    assert DPMixture().fit(x.astype(np.float32), seed=2).num_components == 7

@@ -42,11 +42,12 @@ def propose(
     can_pursue = not wide and 2 * dim <= size  # whitening fewer rows leaves only noise
     counts = MANY if wide else (2,) if can_pursue else (2, 2)
     shares = kmeans(points, plain.expand(-1, len(counts), -1), counts, _LLOYD_STEPS, generator)
+    peeled = None  # the place of that start
     if can_pursue:
         white = whitened(mixture.family.embed(members.x, whiten=False), weights[:, 0])
         shares = torch.cat([shares, bisect(*white, generator)[:, None]], 1)
         if members.inflation.max() > _SPARSE:
-            shares = torch.cat([shares, peel(*white)[:, None]], 1)
+            peeled, shares = shares.shape[1], torch.cat([shares, peel(*white)[:, None]], 1)
     if company is not None and not wide:  # parts that overlap may still belong to different groups
         by_group = kmeans(company.means(points), plain, (2,), _LLOYD_STEPS, generator)
         shares = torch.cat([shares, by_group], 1)
@@ -61,11 +62,13 @@ def propose(
     removed = parents.repeat_interleave(parts.shape[1])[:, None]
     gains = flat.move_gain(table, removed, parts.flatten(0, 1)).view_as(entropy) + entropy
     sizes = flat.sizes(parts)
-    gains = gains - _optimism(responsibilities, members.inflation, sizes, table.shape[1])
+    optimism = _optimism(responsibilities, members.inflation, sizes, table.shape[1])
+    gains = gains - optimism
     if leaning is not None:
         gains = gains + (responsibilities * leaning).sum((-2, -1)).clamp(min=0)
-    gains, best = gains.where((sizes > _LEAST_ROWS).sum(-1) > 1, -torch.inf).max(1)
-    chosen = torch.arange(len(parts), device=best.device), best
+    gains = gains.where((sizes > _LEAST_ROWS).sum(-1) > 1, -torch.inf)
+    chosen = torch.arange(len(parts), device=gains.device), _best_starts(gains, optimism, peeled)
+    gains = gains[chosen]
     if company is None:
         return parts[chosen], gains
     shared_out = company.share_out(mixture.parts(state.table[parents])[0], responsibilities[chosen])
@@ -95,6 +98,16 @@ def divide(
     log_weights = sizes.log() if groups is None else torch.zeros_like(sizes)
     shares = assign(logits, log_weights.where(sizes > 0, -1e30), weights)
     return shares, mixture.family.expected_statistics(posterior, x, shares.responsibilities)
+
+
+def _best_starts(gains: Tensor, optimism: Tensor, peeled: int | None) -> Tensor:
+    """Each parent's. A ``peeled`` tail that gains gives way only to a gain beyond the noise."""
+    if peeled is None:
+        return gains.argmax(1)
+    has_tail = gains[:, peeled] > 0
+    merits = gains - has_tail[:, None] * optimism / 2
+    merits[:, peeled] = gains[:, peeled].where(has_tail, -torch.inf)
+    return merits.argmax(1)
 
 
 def _optimism(responsibilities: Tensor, inflation: Tensor, sizes: Tensor, width: int) -> Tensor:
