@@ -122,7 +122,7 @@ def _read(
         names = tuple(map(str, labels)) if _are_names(labels) else None
         shape, has_labels = frame.shape, expected is not None and expected.labels
         if not has_labels and labels == frame.columns and _holds_floats(frame):
-            data = np.ascontiguousarray(frame.to_numpy())  # a column at a time is far slower
+            data = np.ascontiguousarray(frame.to_native().to_numpy())  # far quicker than by column
         else:
             parts = [frame.get_column(label) for label in labels]
     elif frame is not None:
@@ -152,7 +152,11 @@ def _read(
 
 
 def _holds_floats(frame: nw.DataFrame[Any]) -> bool:
-    return all(dtype.is_float() for dtype in frame.schema.values())
+    if frame.implementation.is_pandas():  # its own dtypes are quicker to get, and some hold NA
+        return set(frame.to_native().dtypes) <= {np.dtype(np.float32), np.dtype(np.float64)}
+    return frame.implementation.is_polars() and all(
+        dtype.is_float() for dtype in frame.schema.values()
+    )
 
 
 def _grown(schema: Schema, data: Any, parts: list[Column] | None) -> Schema:
