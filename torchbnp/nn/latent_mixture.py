@@ -126,7 +126,7 @@ class Slots(NamedTuple):
             is_eager()
             and type(loc) is Tensor
             and loc.ndim == 2
-            and worth_a_branch(loc, len(loc) * self.slopes.numel())
+            and worth_a_branch(loc, loc.shape[0] * self.slopes.numel())
             and loc.requires_grad
             and self.slopes.is_cpu
             and loc.dtype == result_dtype(loc)

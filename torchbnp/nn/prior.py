@@ -143,9 +143,9 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
             torch.compiler.disable(self.update)(q, groups, moves=moves, process_group=process_group)
             return
         encoding = self._read(q)
-        if encoding.loc.device != self.device:
+        if encoding.loc.device != (device := self.device):
             raise ValueError(
-                f"the prior is on {self.device}, but the rows are on {encoding.loc.device}; "
+                f"the prior is on {device}, but the rows are on {encoding.loc.device}; "
                 "move the prior with .to()"
             )
         groups = self._read_groups(groups, encoding.loc.shape[:-1])
@@ -156,7 +156,7 @@ class DPMixturePrior(nn.Module, TorchDistributionMixin):
             groups = labels.index_select(0, groups.expand(encoding.loc.shape[:-1]).flatten())
         if process_group is None and self.distributed and dist.is_available():
             process_group = dist.group.WORLD
-        ranks = Ranks(process_group, self.device)
+        ranks = Ranks(process_group, device)
         if ranks.size > 1 and not self._has_met_ranks:
             self._tracker.follow_first_rank(ranks)
             self._has_met_ranks = True

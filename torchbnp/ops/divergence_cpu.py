@@ -18,6 +18,7 @@ Array = np.ndarray[Any, Any]
 
 _BYTES, _LANES = 256, 32
 _PARALLEL_PRODUCTS = 2**22
+_NO_GROUPS = np.empty(0, np.int64)
 _NEGLIGIBLE = -40.0  # nats, below which a slot's share is lost in rounding
 _UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
@@ -27,39 +28,40 @@ def divergence(
 ) -> tuple[Tensor, Tensor]:
     """``N`` values of ``−H(q) − log Σ_k π_k exp E_q log N(z; k)``, with no entropy for points.
 
-    Also returns their gradients in ``loc``, and in ``scale`` if there is one; ``(1 or 2) x N x D``.
+    Call it with autograd off. Also returns their gradients in ``loc``, and in ``scale``
+    if there is one; ``(1 or 2) x N x D``.
     """
-    parts = [part.numpy(force=True) for part in (loc, scale) if part is not None]
-    moments = np.array(parts, np.float64, order="C")
-    places = np.full(len(loc), -1) if groups is None else groups.contiguous().numpy()
-    values, gradients = np.empty(len(loc)), np.empty_like(moments)
-    table = intercepts.numpy()
-    size = len(slopes) - (table != -np.inf).any(0)[::-1].argmax()  # without the unused slots
-    arrays = moments, places, table, slopes.numpy()[:size], values, gradients
-    if len(loc) * slopes.numel() < _PARALLEL_PRODUCTS or torch.get_num_threads() == 1:
+    # After a network's layers NumPy's code is out of the cache, and each call of it costs as much
+    # as the loop does. So the loop does all of the work.
+    moments = torch.stack([loc] if scale is None else [loc, scale]).contiguous()
+    places = _NO_GROUPS if groups is None else groups.contiguous().numpy()
+    values, gradients = loc.new_empty(loc.shape[0]), torch.empty_like(moments)
+    arrays = places, *(t.numpy() for t in (moments, intercepts, slopes, values, gradients))
+    if loc.shape[0] * slopes.numel() < _PARALLEL_PRODUCTS or torch.get_num_threads() == 1:
         _part(0, 1, *arrays)
     else:
         run_parallel(_parts, *arrays)
-    dtype = parts[0].dtype
-    return torch.from_numpy(values.astype(dtype)), torch.from_numpy(gradients.astype(dtype))
+    return values, gradients
 
 
 @njit(cache=True, parallel=True)
 def _parts(
-    threads: int, moments: Array, places: Array, intercepts: Array, slopes: Array, values: Array,
+    threads: int, places: Array, moments: Array, intercepts: Array, slopes: Array, values: Array,
     gradients: Array,
 ) -> None:  # fmt: skip
     for part in prange(threads):
-        _part(np.int64(part), threads, moments, places, intercepts, slopes, values, gradients)
+        _part(np.int64(part), threads, places, moments, intercepts, slopes, values, gradients)
 
 
 @njit(cache=True, error_model="numpy")
 def _part(
-    part: Any, parts: int, moments: Array, places: Array, intercepts: Array, slopes: Array,
+    part: Any, parts: int, places: Array, moments: Array, intercepts: Array, slopes: Array,
     values: Array, gradients: Array,
 ) -> None:  # fmt: skip
     """Each lane is a row."""
     (count, rows, dim), size = moments.shape, len(slopes)
+    while size > 1 and intercepts[-1, size - 1] == -np.inf:  # unused slots
+        size -= 1
     inputs = np.zeros((2, dim, _LANES))
     sums = np.zeros((2, dim, _LANES))
     pulls = np.zeros((size, dim, _LANES))
@@ -72,9 +74,9 @@ def _part(
             for n in range(lanes):
                 for i in range(dim):
                     inputs[moment, i, n] = moments[moment, first + n, i]
-        _score(inputs, slopes, shares, pulls)
+        _score(inputs, slopes[:size], shares, pulls)
         for n in range(lanes):
-            value = _normalise(shares, n, intercepts[places[first + n]])
+            value = _normalise(shares, n, intercepts[places[first + n] if len(places) else -1])
             for i in range(dim if count == 2 else 0):
                 value += _UNIT_ENTROPY + math.log(inputs[1, i, n])
             values[first + n] = -value
