@@ -193,3 +193,11 @@ def test_state_survives(model):
     assert torch.equal(loaded.double().topics, model.topics)
     with pytest.raises(ValueError, match="lacks"):
         loaded.load_state_dict({"_extra_state": model.get_extra_state()}, strict=False)
+
+
+def test_a_tight_truncation_is_filled_with_true_topics_and_never_passed(device):
+    counts, topics, _ = planted(8, 400)
+    with pytest.warns(UserWarning, match="8 of the 8 topics allowed"):
+        fit = HDPTopicModel(truncation=8).to(device).fit(counts, seed=0)
+    assert distances(fit, topics).max() < 0.1
+    assert fit.truncation == max(record.num_components for record in fit.history) == 8

@@ -16,14 +16,27 @@ _FEWEST, _MOST = 8, 256  # topics at the start
 _NEIGHBOURS = 2, 1  # by words, and by documents
 _NOISE = 1.0
 _SMOOTHEST = 0.1  # at the start
+_CROWD = 2  # times the truncation
+_CROWD_BETA, _CROWD_SMOOTHEST = 1.5, 1.0
 _SLACK = 1.0  # nats that a merge may lose
 
 
-def start(corpus: Corpus, prior: Prior, generator: torch.Generator, ranks: Ranks) -> State:
-    """Noisy copies of the words' frequencies: more of them the larger the corpus."""
+def start(
+    corpus: Corpus, prior: Prior, generator: torch.Generator, ranks: Ranks, may_crowd: bool
+) -> State:
+    """Noisy copies of the words' frequencies: more of them the larger the corpus.
+
+    If the corpus calls for more than the truncation and ``may_crowd``, the truncation is raised.
+    Such a crowd starts with few topics a document, so that it first sorts whole documents.
+    """
     frequencies = total(ranks, corpus.frequencies())
     entries = float(total(ranks, frequencies.new_full((), corpus.size)))
-    size = min(max(_FEWEST, round(entries**0.5 / 4)), _MOST, prior.truncation or _MOST)
+    wanted = min(max(_FEWEST, round(entries**0.5 / 4)), _MOST)
+    size = min(wanted, prior.truncation or _MOST)
+    beta, smoothest = max(1.0, size / 16), _SMOOTHEST
+    if may_crowd and size < (crowd := min(wanted, _CROWD * size)):
+        size, beta, smoothest = crowd, _CROWD_BETA, _CROWD_SMOOTHEST
+        prior = prior._replace(truncation=crowd)
     require_room(corpus, size)
     noise = torch.randn(corpus.num_words, size, generator=generator, dtype=torch.float32).to(
         corpus.device
@@ -36,8 +49,8 @@ def start(corpus: Corpus, prior: Prior, generator: torch.Generator, ranks: Ranks
         torch.arange(size),
         size,
         prior.concentration or 1.0,
-        prior.group_concentration or max(1.0, size / 16),
-        prior.smoothing or min(0.15 * entries / (size * corpus.num_words), _SMOOTHEST),
+        prior.group_concentration or beta,
+        prior.smoothing or min(0.15 * entries / (size * corpus.num_words), smoothest),
     )
     return State(topics, counts.new_zeros(len(corpus), size))
 
@@ -107,10 +120,20 @@ def merge(state: State, pairs: Tensor) -> State:
     return State(topics, join(state.document_counts))
 
 
+def within(state: State, prior: Prior) -> State:
+    """Under another prior, with only as many of the heaviest topics as that allows."""
+    topics = replace(state.topics, prior=prior)
+    index = topics.whole.tables.argsort(descending=True, stable=True)[: prior.truncation]
+    return _selected(state._replace(topics=topics), index)
+
+
 def without_empty(state: State) -> State:
     tables = state.topics.whole.tables
-    index = (tables >= tables.max().clamp(max=0.5)).nonzero()[:, 0]
-    if len(index) == len(tables):
+    return _selected(state, (tables >= tables.max().clamp(max=0.5)).nonzero()[:, 0])
+
+
+def _selected(state: State, index: Tensor) -> State:
+    if len(index) == len(state.topics):
         return state
     counts = state.document_counts
     return State(state.topics.selected(index), counts[:, index.to(counts.device)])

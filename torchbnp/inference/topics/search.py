@@ -17,6 +17,7 @@ from torchbnp.inference.topics.posterior import Prior, Topics
 
 _ROUND = 10  # sweeps
 _GRACE = 3  # rounds in which new topics may grow apart before they are judged
+_THINNING = 0.4, 0.5, 0.5, 0.6, 1.0  # of a crowd's excess: what each round merges away
 _POLISH, _AVERAGED = 80, 20  # sweeps
 _TRICKLE = 0.03  # of the topics: among many, a few merges a round pass by chance
 _FEW = 4  # merges, of which one is tried alone if together they fail
@@ -77,12 +78,14 @@ class Search:
         self._generator = torch.Generator().manual_seed(seed)
         self._judge = Judge(corpus, seed, ranks)
         self._before = first if isinstance(first, Topics) else None
+        self._prior = first.prior if isinstance(first, Topics) else first
+        self._polish = min(_POLISH, (settings.max_sweeps + 2) // 3)
         if isinstance(first, Topics):
             state = State(first, document_counts(first, self._judge.seen, _ROUND))
         else:
-            state = moves.start(corpus, first, self._generator, ranks)
+            has_time = settings.max_sweeps - self._polish >= (_GRACE + len(_THINNING)) * _ROUND
+            state = moves.start(corpus, first, self._generator, ranks, may_crowd=has_time)
         self.chain = Chain(self._judge.seen, state, ranks)
-        self._polish = min(_POLISH, (settings.max_sweeps + 2) // 3)
         self._worth = _WORTH * settings.tolerance * self._judge.tokens
         self.history: list[Record] = []
         self.converged, self._score, self._logs = False, -math.inf, torch.empty(0)
@@ -92,7 +95,9 @@ class Search:
         chain = self.chain
         chain.sweeps = sweeps_done
         try:
-            self._settle(_GRACE if self._before is None else 1)
+            if chain.topics.prior != self._prior:
+                self._thin()
+            self._settle(_GRACE if self._before is None and not self.history else 1)
             if self._grow():
                 self._prune()
             self.converged = True
@@ -105,6 +110,23 @@ class Search:
         chain.advance(averaged, calm=True)
         self._note("sweeps")
         return chain.topics.heaviest_first().named_after(self._before, chain.ranks)
+
+    def _thin(self) -> None:
+        """Let a crowd of topics grow apart, and force the cheapest merges down to the truncation.
+
+        Topics that start within it stay of like sizes. Text is served better by a few broad ones
+        and many narrow ones, and only a crowd has room to find the narrow ones.
+        """
+        assert self._prior.truncation is not None
+        for _ in range(_GRACE - 1):
+            self._round()
+        for share in _THINNING:
+            self._round()
+            number = math.ceil(share * (len(self.chain.topics) - self._prior.truncation))
+            pairs, _ = moves.rank_merges(self.chain, self._judge)
+            state = moves.merge(self.chain.state, pairs[:, :number])
+            self._move("merge", state if share < 1 else moves.within(state, self._prior))
+        self._round()
 
     def _grow(self) -> bool:
         """Double the topics, or fill the truncation, while the new ones earn their keep.
@@ -195,5 +217,8 @@ class Search:
         self._note(kind)
 
     def _note(self, kind: str) -> None:
-        self.history.append(Record(self.chain.sweeps, kind, len(self.chain.topics), self._score))
-        self._report(self.chain.topics, self.history[-1])
+        topics = self.chain.topics
+        if topics.prior != self._prior:  # a fit may be stopped at any report
+            topics = moves.within(self.chain.state, self._prior).topics
+        self.history.append(Record(self.chain.sweeps, kind, len(topics), self._score))
+        self._report(topics, self.history[-1])
