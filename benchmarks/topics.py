@@ -97,7 +97,7 @@ def gibbs(split, size, hierarchical=False):
 
 def quality(options):
     def rows():
-        cases = [("kos", 100, 3), ("ap", 100, 3), ("ap", None, 1), ("20ng", 100, 1)]
+        cases = [("kos", 100, 3), ("ap", 100, 3), ("ap", None, 1), ("20ng", 100, 3)]
         for name, truncation, seeds in cases:
             split = load(options.data, name)
             models = [fitted(split.train, truncation, seed) for seed in range(seeds)]
@@ -217,8 +217,8 @@ def scaling(options):
 
 
 def memory(options):
-    """Sixty sweeps, with a round of merges, of copies of 20ng at 200 topics."""
-    peak, (tokens, _, topics) = peak_memory(fit_copies, options.data, 11, 60)
+    """Copies of 20ng at 200 topics, for the fewest sweeps that start from a crowd."""
+    peak, (tokens, _, topics) = peak_memory(fit_copies, options.data, 11, 120)
     row = f"{tokens:,.0f}", topics, f"{peak / 1e9:.2f}"
     print_table(["tokens", "topics", "peak GB"], [row])
 

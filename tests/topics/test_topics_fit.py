@@ -176,8 +176,9 @@ def test_limits_are_reported():
         HDPTopicModel().transform(disjoint())
 
 
-def test_a_warm_start_keeps_the_names(model):
-    warm = copy.deepcopy(model).fit(disjoint(seed=2), warm_start=True, seed=0)
+def test_a_warm_start_keeps_the_names(model, device):
+    counts = torch.tensor(disjoint(seed=2).toarray(), device=device)
+    warm = copy.deepcopy(model).fit(counts, warm_start=True, seed=0).cpu()
     assert_close(*(m.topics[m.component_ids.argsort()] for m in (warm, model)), atol=0.08, rtol=0)
 
 

@@ -44,6 +44,7 @@ FORMS = {
     "generator": lambda: iter(BAGS),
     "pandas": lambda: frame("pandas"),
     "pandas sparse": lambda: frame("pandas").astype("Sparse[int]"),
+    "series of bags": lambda: pytest.importorskip("pandas").Series(BAGS),
     "polars": lambda: frame("polars"),
 }
 
@@ -104,6 +105,7 @@ def test_a_frame_s_columns_are_matched_by_name():
         (np.zeros((3, 2)), None, "no words"),
         ([], None, "no words"),
         (iter([COUNTS]), None, "an iterator gives them once"),
+        ([np.array(bag) for bag in BAGS[1:]], None, "bags or batches"),
         ([COUNTS, COUNTS[:, :3]], None, "3 columns"),
         (COUNTS, ["a", "b"], "4 columns, but the vocabulary has 2 words"),
         (BAGS, ["a", "b"], "word id 3, but the vocabulary has 2 words"),

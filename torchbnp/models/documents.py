@@ -133,6 +133,11 @@ def as_batches(data: Any) -> tuple[Any, bool]:
     first = _unwrapped(head[0]) if head else None
     are_bags = isinstance(first, list) and any(_has_pairs(bag) for bag in first)
     are_batches = are_bags or len(getattr(first, "shape", ())) == 2
+    if isinstance(first, np.ndarray) and first.shape[1:] == (2,):
+        raise ValueError(
+            "counts holds arrays of two columns, which could be bags or batches; pass each bag as "
+            "a list of (word id, count) pairs, or stack the batches"
+        )
     if are_batches and not isinstance(data, DataLoader) and rest is iter(data):
         raise TypeError(
             "fit reads batches several times, but an iterator gives them once; pass a list, a "
@@ -158,7 +163,8 @@ def as_documents(data: Any, name: str = "counts") -> Documents:
 
 
 def _is_matrix(data: Any) -> bool:
-    return hasattr(data, "shape")
+    """A column of objects, such as a pandas series of bags, is a list of rows."""
+    return hasattr(data, "shape") and not (len(data.shape) == 1 and str(data.dtype) == "object")
 
 
 def _unwrapped(data: Any) -> Any:

@@ -86,6 +86,9 @@ class TopicTraining(TopicModule):
             identity |= {"prior": tuple(self._prior), "seed": None if seed is None else drawn}
             ranks = replace(ranks, device=source.device)
             fit = Fit(Checkpoint(checkpoint, identity, checkpoint_every, ranks), drawn)
+            if is_warm:
+                with torch.inference_mode(False):  # the topics follow the data
+                    self.to(source.device)
             first = self._topics().widened(corpus.num_words) if is_warm else self._prior
             try:
                 fit.run(corpus, None if is_all else source, first, settings, progress)

@@ -16,7 +16,7 @@ _FEWEST, _MOST = 8, 256  # topics at the start
 _NEIGHBOURS = 2, 1  # by words, and by documents
 _NOISE = 1.0
 _SMOOTHEST = 0.1  # at the start
-_CROWD = 2  # times the truncation
+_CROWD = 3  # times the truncation
 _CROWD_BETA, _CROWD_SMOOTHEST = 1.5, 1.0
 _SLACK = 1.0  # nats that a merge may lose
 
