@@ -1,6 +1,6 @@
 """What every model's state shares: a versioned header, sizes that load, and float64."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ def check_stamp(state: Any, model: str) -> dict[str, Any]:
     if state.get("model") != model:
         raise ValueError(f"this is the state of a {state.get('model')}, not of a {model}")
     return state
+
+
+def require_keys(state: Mapping[str, Any], keys: Iterable[str], model: str) -> None:
+    """Refuse a partial state before any of it is loaded."""
+    if missing := set(keys) - state.keys():
+        raise ValueError(f"this {model} state lacks {sorted(missing)}")
 
 
 @torch.inference_mode(False)

@@ -1,5 +1,6 @@
 """Arguments other than the data."""
 
+import math
 import numbers
 from typing import Any
 
@@ -35,6 +36,18 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
     return int(value)
+
+
+def as_tolerance(tolerance: float) -> float:
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be finite and non-negative, not {tolerance}")
+    return float(tolerance)
+
+
+def as_half_life(half_life: float | None, unit: str) -> float | None:
+    if half_life is not None and not 0 < half_life < math.inf:
+        raise ValueError(f"half_life must be a positive number of {unit}, not {half_life}")
+    return None if half_life is None else float(half_life)
 
 
 def as_seed(seed: Any) -> int:

@@ -20,7 +20,7 @@ from torchbnp.inference.search import Components, Record
 from torchbnp.inputs import NotFittedError, Schema, as_weights, read_table
 from torchbnp.models.choice import family_for
 from torchbnp.models.predictive import Predictive
-from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, stamp
+from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, require_keys, stamp
 
 
 class _Kept(NamedTuple):
@@ -164,14 +164,12 @@ class MixtureModule(nn.Module):
         self.stop_reason = state["stop_reason"]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        given = {key for key in state if key.startswith(prefix)}
-        if given:
+        if any(key.startswith(prefix) for key in state):
             header = check_stamp(state.get(f"{prefix}_extra_state"), self._saved_as)
             family = family_of_kind(header.get("family", "gaussian"), self.family).to(self.device)
             own = f"{prefix}family."
             needed = {key for key in self.state_dict(prefix=prefix) if not key.startswith(own)}
-            if missing := needed.union(family.state_dict(prefix=own)) - given:
-                raise ValueError(f"this {self._saved_as} state lacks {sorted(missing)}")
+            require_keys(state, needed.union(family.state_dict(prefix=own)), self._saved_as)
             self.family = family
             fit_buffers_to_state(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)

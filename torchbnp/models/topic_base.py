@@ -16,7 +16,7 @@ from torchbnp.inference.topics.stream import Stream
 from torchbnp.inputs import NotFittedError
 from torchbnp.models.documents import Lexicon, as_documents
 from torchbnp.ops.topics import Entries
-from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, stamp
+from torchbnp.state import check_stamp, fit_buffers_to_state, keeping_dtype, require_keys, stamp
 
 _SAVED_AS = "HDPTopicModel"
 _LEAST = 1e-20  # counts below this are zero
@@ -152,10 +152,9 @@ class TopicModule(nn.Module):
             setattr(self, name, state[name.lstrip("_")])
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if given := {key for key in state if key.startswith(prefix)}:
+        if any(key.startswith(prefix) for key in state):
             check_stamp(state.get(f"{prefix}_extra_state"), _SAVED_AS)
-            if missing := set(self.state_dict(prefix=prefix)) - given:
-                raise ValueError(f"this {_SAVED_AS} state lacks {sorted(missing)}")
+            require_keys(state, self.state_dict(prefix=prefix), _SAVED_AS)
             fit_buffers_to_state(self, state, prefix)
             for name in "log_counts", "log_tables":
                 self._shaped(name, state[prefix + name].shape)

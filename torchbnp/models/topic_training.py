@@ -20,7 +20,7 @@ from torchbnp.inference.topics.corpus import Corpus
 from torchbnp.inference.topics.fit import Fit
 from torchbnp.inference.topics.search import Settings
 from torchbnp.inference.topics.stream import Stream, follow
-from torchbnp.inputs import as_count, as_seed
+from torchbnp.inputs import as_count, as_half_life, as_seed, as_tolerance
 from torchbnp.models.documents import (
     Documents,
     Lexicon,
@@ -73,8 +73,7 @@ class TopicTraining(TopicModule):
             checkpoint: A file that keeps the fit's progress. If it exists, the fit resumes.
             checkpoint_every: The least seconds between writes of it.
         """
-        if not 0 <= tolerance < math.inf:
-            raise ValueError(f"tolerance must be finite and non-negative, not {tolerance}")
+        tolerance = as_tolerance(tolerance)
         settings = Settings(as_count(max_sweeps, "max_sweeps"), tolerance)
         is_warm = warm_start and self._lexicon is not None
         lexicon = self._require_fitted() if is_warm else Lexicon(0)
@@ -126,8 +125,7 @@ class TopicTraining(TopicModule):
                 out, nothing is forgotten.
             seed: Makes this call and the later ones repeatable.
         """
-        if half_life is not None and not 0 < half_life < math.inf:
-            raise ValueError(f"half_life must be a positive number of documents, not {half_life}")
+        half_life = as_half_life(half_life, "documents")
         seed = self._seed if seed is None and self._seed is not None else as_seed(seed)
         with torch.inference_mode():
             documents = as_documents(counts)

@@ -1,6 +1,5 @@
 """The ways to train a mixture: by ``fit`` and ``partial_fit``, and as a Pyro model and guide."""
 
-import math
 import warnings
 from dataclasses import replace
 from typing import Any, Self
@@ -22,7 +21,7 @@ from torchbnp.inference.ranks import Ranks
 from torchbnp.inference.rows import Rows, make_generator
 from torchbnp.inference.search import Components, Settings
 from torchbnp.inference.start import start
-from torchbnp.inputs import Schema, as_count, as_seed
+from torchbnp.inputs import Schema, as_count, as_half_life, as_seed, as_tolerance
 from torchbnp.models.parts import Part, is_batches
 from torchbnp.models.program import Program
 from torchbnp.models.queries import MixtureQueries
@@ -77,8 +76,7 @@ class MixtureModel(MixtureQueries):
             process_group: Of ``torch.distributed``. Each of its ranks passes its own rows, and all
                 end with the same model.
         """
-        if not 0 <= tolerance < math.inf:
-            raise ValueError(f"tolerance must be finite and non-negative, not {tolerance}")
+        tolerance = as_tolerance(tolerance)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
         settings = Settings(batch_size, moves, as_count(max_steps, "max_steps"), tolerance)
         restarts = as_count(restarts, "restarts")
@@ -86,10 +84,8 @@ class MixtureModel(MixtureQueries):
         if batch_size is not None and (is_loader or process_group is not None):
             raise ValueError("batch_size is for one table in one process; leave it out")
         ranks = Ranks(process_group, self.device)
-        if (
-            len(set(ranks.gather((self._saved_as, is_warm, settings, restarts, not checkpoint))))
-            > 1
-        ):
+        request = self._saved_as, is_warm, settings, restarts, not checkpoint
+        if len(set(ranks.gather(request))) > 1:
             raise ValueError(
                 "the ranks differ in their models or their arguments of fit; "
                 "for a warm start, each must hold a trained model"
@@ -149,8 +145,7 @@ class MixtureModel(MixtureQueries):
             half_life: The number of later rows after which a row counts half; none if left out.
             seed: Makes this call and the later ones repeatable.
         """
-        if half_life is not None and not 0 < half_life < math.inf:
-            raise ValueError(f"half_life must be a positive number of rows, not {half_life}")
+        half_life = as_half_life(half_life, "rows")
         if is_batches(x):
             raise TypeError(
                 "partial_fit takes one batch; call it for each, or pass them all to fit"
