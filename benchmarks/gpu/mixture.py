@@ -32,7 +32,7 @@ def planted(options, dim, clusters=COUNT, dtype=torch.float32):
 def pyro_pass(x):
     """A step on as many rows as suit it, scaled to all. Components are point estimates."""
     dim, ones = x.shape[1], x.new_ones(COUNT - 1)
-    part, eye = x[: 2**23 // dim], torch.eye(dim, dtype=x.dtype, device=x.device)
+    part, eye = x[: 2**23 // max(dim, 32)], torch.eye(dim, dtype=x.dtype, device=x.device)
 
     def model():
         sticks = pyro.sample("sticks", dist.Beta(ones, ones).to_event(1))

@@ -1,7 +1,10 @@
 """How much to take at once, and when a fused form is worth loading."""
 
 import os
+import shutil
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -28,10 +31,14 @@ def fused_module(name: str, device: torch.device) -> ModuleType:
     return import_module(f"{__package__}.{name}_{device.type}")
 
 
+@cache
 def can_fuse(device: torch.device) -> bool:
-    """True of a CPU. The Triton forms have not passed on a real GPU, so they are opt-in."""
-    wants_triton = os.environ.get("TORCHBNP_TRITON") == "1"
-    return device.type == "cpu" or (device.type == "cuda" and wants_triton)
+    """True of a CPU, and of an NVIDIA GPU from Ampere on where Triton can build its launchers."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return device.type == "cpu"
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    is_recent = torch.cuda.get_device_capability(device)[0] >= 8
+    return is_recent and has_compiler and find_spec("triton") is not None
 
 
 def rows_per_chunk(width: int, device: torch.device) -> int:
