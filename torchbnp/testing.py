@@ -64,8 +64,9 @@ class FamilyContract:
         _assert_recovered(self.fitted(0.1), *self.data())
 
     def test_one_component_is_not_split(self) -> None:
-        x, labels = self.data()
-        assert DPMixture(self.family()).fit(x[labels == 0], seed=0).num_components == 1
+        pyro.set_rng_seed(0)
+        x = self.rows(torch.zeros(1000, dtype=torch.long)).double().to(self.device)
+        assert DPMixture(self.family()).fit(x, seed=0).num_components == 1
 
     def test_splits_find_the_components_from_one(self) -> None:
         x, labels = self.data()
