@@ -62,10 +62,20 @@ def _at_least(vector: Any, floor: Any) -> Any:
 
 @njit(cache=True, error_model="numpy")
 def _sweep_part(first: Any, stop: Any, arrays: Any, numbers: Any, sums: Array) -> None:
+    depth = sums.shape[1] // arrays[3].shape[1]
+    if depth == 1:  # given as a constant, it compiles the folding away
+        _sweep_documents(first, stop, arrays, numbers, sums, 1)
+    else:
+        _sweep_documents(first, stop, arrays, numbers, sums, depth)
+
+
+@njit(inline="always")
+def _sweep_documents(
+    first: Any, stop: Any, arrays: Any, numbers: Any, sums: Array, depth: int
+) -> None:
     starts, words, counts, shares, document_counts, word_counts, totals, prior, scales = arrays
     smoothing, burst, offset, fresh, passes = numbers
     topics, width, zeros = len(prior), shares.shape[1], splat(_ZERO, _BYTES)
-    depth = topics // width
     running = aligned_zeros(topics, np.float32)
     # What this phase's entries gave their document before and give it now, and the latter's total.
     lost, gained = aligned_zeros(topics, np.float32), aligned_zeros(topics, np.float32)
@@ -88,8 +98,9 @@ def _sweep_part(first: Any, stop: Any, arrays: Any, numbers: Any, sums: Array) -
                     for row in range(depth):
                         k = row * width + lane
                         prefetch(word_counts, coming + k)
-                        prefetch(sums, coming + k)
-                        old = where(rows == row, value, _ZERO)
+                        if is_last:
+                            prefetch(sums, coming + k)
+                        old = value if depth == 1 else where(rows == row, value, _ZERO)
                         own = old * tokens
                         document = load(document_counts, here + k, _BYTES) - old * token
                         document = _at_least(document, _ZERO) + load(prior, k, _BYTES)

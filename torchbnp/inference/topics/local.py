@@ -13,7 +13,7 @@ from torchbnp.ops.dispatch import rows_per_chunk
 from torchbnp.ops.topics import LANES, Sweep, scales_for, sweep, unfold
 
 QUICK, _PASSES = 10, 50  # the most passes for training, and for results
-_CHUNKS = 8  # a document's passes stay in cache, so a block need not
+_CHUNKS = 4  # a document's passes stay in cache, so a block need not
 
 
 class Local(NamedTuple):
