@@ -89,6 +89,7 @@ nav:
       - benchmarks/gp.md
       - benchmarks/nn.md
       - benchmarks/processes.md
+      - benchmarks/gpu.md
       - benchmarks/calls.md
   - API reference:
       - api/mixtures.md
