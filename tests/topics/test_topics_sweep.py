@@ -9,6 +9,7 @@ import torch
 from scipy import sparse, special, stats
 from torch.testing import assert_close
 
+from torchbnp import HDPTopicModel
 from torchbnp.inference.topics.local import document_counts
 from torchbnp.inference.topics.posterior import Prior, Tally, Topics, seat
 from torchbnp.models.documents import as_documents
@@ -166,3 +167,12 @@ def test_withheld_tokens_are_binomial_however_documents_are_divided(count):
     law = stats.binom(count, 0.1)
     assert abs(drawn.double().mean() - law.mean()) < 4 * law.std() / math.sqrt(len(drawn))
     assert float(drawn.double().var()) == pytest.approx(law.var(), rel=0.1)
+
+
+def test_proportions_do_not_depend_on_the_blocks(monkeypatch):
+    counts = torch.poisson(20 * torch.rand(60, 3) ** 4 @ torch.rand(3, 40) ** 8)
+    counts[30] += 1  # a later block is the largest
+    model = HDPTopicModel().fit(counts, seed=0)
+    whole = model.transform(counts)
+    monkeypatch.setattr("torchbnp.inference.topics.local.rows_per_chunk", lambda *_: 5)
+    torch.testing.assert_close(model.transform(counts), whole)

@@ -23,7 +23,7 @@ class Local(NamedTuple):
         document_counts: ``D x K``.
         words: The ``U`` distinct words of the block.
         word_counts: ``U x K``.
-        shares: Each entry's responsibilities, packed.
+        shares: Each entry's responsibilities, packed. The next block overwrites them.
     """
 
     block: Corpus
@@ -45,13 +45,16 @@ def infer(topics: Topics, corpus: Corpus, passes: int = QUICK, burst: float = 0)
     size, extra = len(topics), (0, -len(topics) % LANES)
     width, prior = size + extra[1], pad(topics.document_prior, extra)
     totals = pad(topics.sizes, extra) + corpus.num_words * topics.smoothing
+    room = corpus.entries.words.new_empty(0, width)  # reused, since fresh pages are slow
     for block in corpus.blocks(_CHUNKS * rows_per_chunk(width, corpus.device)):
         words, inverse = block.entries.words.unique(return_inverse=True)
         block = Corpus(block.entries._replace(words=inverse.int()), len(words), block.first)
         scales = scales_for(block.frequencies())
         counts = pad(topics.whole.counts[words], extra)
         given = Sweep(counts, totals, prior, scales, topics.smoothing, burst, 0, 0, True, passes)
-        shares = block.entries.words.new_empty(block.size, width)
+        if len(room) < block.size:
+            room = room.new_empty(block.size + block.size // 8, width)
+        shares = room[: block.size]
         document_counts = prior.new_zeros(len(block), width)
         sums = sweep(block.entries, shares, document_counts, given)[:, :size]
         yield Local(block, document_counts[:, :size], words, sums / scales[:, None], shares)
